@@ -1,0 +1,24 @@
+"""Pick a GPU in JupyterHub's spawn form on Kubernetes, and get exactly that GPU."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpu_spawner.hub.setup import configure
+    from gpu_spawner.hub.spawner import GPUSpawner
+
+__all__ = ["GPUSpawner", "configure"]
+__version__ = version("gpu-spawner")
+
+# Imported on first use, because only the hub's image has JupyterHub and KubeSpawner.
+_HUB_NAMES = {"GPUSpawner": "gpu_spawner.hub.spawner", "configure": "gpu_spawner.hub.setup"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HUB_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(_HUB_NAMES[name]), name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"gpu_spawner.{name} needs gpu-spawner's `hub` extra: {error}") from error

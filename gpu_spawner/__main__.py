@@ -1,0 +1,3 @@
+from gpu_spawner.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The only mutable state in the hub: the watched cluster, and the claims in flight."""

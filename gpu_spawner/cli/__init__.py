@@ -1,0 +1,13 @@
+"""The `gpu-spawner` command. One module a subcommand."""
+
+import click
+
+from gpu_spawner import __version__
+from gpu_spawner.cli.demo import demo
+from gpu_spawner.cli.inventory import inventory
+
+
+@click.group(commands=[demo, inventory], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="gpu-spawner")
+def main() -> None:
+    """GPUs for JupyterHub on Kubernetes."""

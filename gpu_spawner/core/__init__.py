@@ -1,0 +1,1 @@
+"""The rules, as plain functions over frozen records: no I/O and no clock."""

@@ -1,0 +1,205 @@
+"""What kind of GPU a node's resource is, from the node's labels.
+
+Every label that is consulted is noted, with the value found or its absence. The notes become the pod's
+node affinity, so a node that meets it would be identified the same way: that is why an exclusive request
+cannot land on a shared card, whichever vendor's or cloud's labels said so.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.names import model_of, select_models
+from gpu_spawner.core.quantity import Amounts
+from gpu_spawner.core.selectors import Pin, Requirement
+
+Mode = Literal["exclusive", "shared", "mig"]
+Sharing = Literal["time-slicing", "mps"]
+MODES: tuple[Mode, ...] = ("exclusive", "shared", "mig")
+
+_PRODUCT = re.compile(r"(?P<card>.*?)(?:-MIG-(?P<profile>.+?))?(?P<shared>-SHARED)?", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """A kind of GPU. Nodes that have the same kind are interchangeable to a user."""
+
+    model: str
+    name: str
+    vendor: str
+    resource: str
+    mig_profile: str | None
+    sharing: Sharing | None
+    memory_gb: int | None
+
+    @property
+    def mode(self) -> Mode:
+        return "mig" if self.mig_profile else "shared" if self.sharing else "exclusive"
+
+    def to_json(self) -> dict[str, object]:
+        keys = ("model", "name", "mode", "mig_profile", "sharing", "resource", "memory_gb")
+        return {key: getattr(self, key) for key in keys}
+
+
+@dataclass(frozen=True, slots=True)
+class Supply:
+    """One GPU resource of one node."""
+
+    gpu: Gpu
+    units: int
+    pin: Pin
+
+
+class _NotedLabels:
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self._labels = labels
+        self._notes: dict[str, Requirement] = {}
+
+    def get(self, key: str) -> str:
+        value = self._labels.get(key)
+        self._notes[key] = (
+            Requirement(key, "DoesNotExist") if value is None else Requirement(key, "In", (value,))
+        )
+        return value or ""
+
+    def number(self, key: str) -> int:
+        value = self.get(key)
+        return int(value) if re.fullmatch(r"[0-9]{1,9}", value) else 0
+
+    def amd(self, name: str) -> str:
+        """Old releases of AMD's labeller put the value in the key."""
+        if value := self.get(f"amd.com/gpu.{name}"):
+            return value
+        prefix = f"beta.amd.com/gpu.{name}."
+        key = next((key for key in sorted(self._labels) if key.startswith(prefix)), None)
+        return key.removeprefix(prefix) if key and self.get(key) else ""
+
+    @property
+    def pin(self) -> Pin:
+        return tuple(self._notes.values())
+
+
+@dataclass(frozen=True, slots=True)
+class _Reading:
+    model: str
+    memory_gb: int | None = None
+    mig_profile: str | None = None
+    sharing: Sharing | None = None
+
+
+def discover(
+    labels: Mapping[str, str], allocatable: Amounts, site_resources: Mapping[str, str], split: bool = False
+) -> Iterator[Supply]:
+    """The node's GPUs. `split` says that something which leaves no label (HAMi) divides NVIDIA's cards."""
+    for resource, units in sorted(allocatable.items()):
+        if units <= 0 or not hardware.is_gpu_resource(resource, site_resources):
+            continue
+        noted = _NotedLabels(labels)
+        vendor = hardware.vendor_of(resource)
+        site_model = site_resources.get(resource) or site_resources.get(resource.removesuffix(".shared"))
+        if vendor == "AMD":
+            found = _read_amd(noted, resource)
+        elif vendor == "Intel":
+            found = _read_intel(noted, units)
+        else:
+            found = _read_nvidia(noted, resource, allocatable, split)
+
+        model = site_model or found.model or f"{vendor}-GPU"
+        name = model.replace("-", " ")
+        if not site_model:
+            name = f"{vendor} {name}" if found.model else f"{name} (model unknown)"
+        if found.mig_profile:
+            size = re.search(r"g\.([0-9]{1,4})gb", found.mig_profile)
+            memory_gb = int(size[1]) if size else None
+        elif site_model and not _same_card(site_model, found.model):
+            memory_gb = hardware.memory_of_model(model)
+        else:
+            memory_gb = found.memory_gb or hardware.memory_of_model(found.model or model)
+        gpu = Gpu(model, name, vendor, resource, found.mig_profile, found.sharing, memory_gb)
+        yield Supply(gpu, units, noted.pin)
+
+
+def _same_card(site_model: str, labelled_model: str) -> bool:
+    # Sites name resources when one node has several models, and then the labels describe only one of them.
+    return bool(select_models(site_model, [labelled_model]))
+
+
+def _read_nvidia(labels: _NotedLabels, resource: str, allocatable: Amounts, split: bool) -> _Reading:
+    base = resource.removesuffix(".shared")
+    profile = base.removeprefix("nvidia.com/mig-") if base.startswith("nvidia.com/mig-") else None
+    # Feature discovery describes each resource under its own name, without `.shared`.
+    prefix = base if profile or labels.get(f"{base}.product") else "nvidia.com/gpu"
+    card, product_profile, suffixed = _read_product(labels.get(f"{prefix}.product"))
+    if profile and not card:
+        card = _read_product(labels.get("nvidia.com/gpu.product"))[0]
+    cloud = _Reading(card) if card else _read_cloud(labels)
+    profile = profile or product_profile or labels.get("cloud.google.com/gke-gpu-partition-size")
+    profile = profile or cloud.mig_profile
+
+    strategy = labels.get(f"{prefix}.sharing-strategy").lower()
+    gke_strategy = labels.get("cloud.google.com/gke-gpu-sharing-strategy").lower()
+    replicated = strategy in ("time-slicing", "mps") or labels.number(f"{prefix}.replicas") > 1
+    # Beside a renamed resource, replicas are that one's, and the plain one is the cards left whole.
+    beside_renamed = allocatable.get(f"{resource}.shared", 0) > 0
+    sharing: Sharing | None = None
+    if (
+        resource != base
+        or suffixed
+        or split
+        or cloud.sharing
+        or gke_strategy not in ("", "none")
+        or (replicated and not beside_renamed)
+    ):
+        sharing = "mps" if "mps" in (strategy, gke_strategy) else "time-slicing"
+
+    memory_gb = None if profile else hardware.memory_of_label(labels.get(f"{prefix}.memory"))
+    return _Reading(cloud.model, memory_gb or cloud.memory_gb, profile.lower() if profile else None, sharing)
+
+
+def _read_product(product: str) -> tuple[str, str | None, bool]:
+    parts = _PRODUCT.fullmatch(product)
+    assert parts, "every part of the pattern is optional"
+    return model_of(parts["card"]), parts["profile"], bool(parts["shared"])
+
+
+def _read_cloud(labels: _NotedLabels) -> _Reading:
+    """The model as a cloud names it, where the vendor's own labeller does not run."""
+    if model := model_of(labels.get(hardware.GKE_ACCELERATOR)):
+        return _sized(model, hardware.GKE_SIZES.get(model))
+    current, older = hardware.INSTANCE_TYPE_LABELS
+    if card := hardware.card_of_instance_type(labels.get(current) or labels.get(older)):
+        return _sized(*card)
+    for prefix in hardware.PROVISIONER_PREFIXES:
+        if model := model_of(labels.get(f"{prefix}name")):
+            return _sized(model, hardware.memory_of_label(labels.get(f"{prefix}memory")))
+    for key in hardware.AUTOSCALER_LABELS:
+        model, profile, shared = _read_product(labels.get(key))
+        if model:
+            return _Reading(model, None, profile, "time-slicing" if shared else None)
+    return _Reading("")
+
+
+def _sized(model: str, memory_gb: int | None) -> _Reading:
+    if memory_gb and model in hardware.SOLD_IN_SEVERAL_SIZES:
+        model = f"{model}-{memory_gb}GB"
+    return _Reading(model, memory_gb)
+
+
+def _read_amd(labels: _NotedLabels, resource: str) -> _Reading:
+    model = model_of(labels.amd("product-name")) or _read_cloud(labels).model
+    partition = resource.removeprefix("amd.com/")
+    if partition == "gpu":
+        partition = labels.get("amd.com/compute-memory-partition")
+    if re.fullmatch(r"(?!spx)[a-z]px_nps[0-9]", partition):  # SPX is the whole card
+        return _Reading(model, mig_profile=partition)
+    vram = re.fullmatch(r"([0-9]{1,4})G", labels.amd("vram"))
+    return _Reading(model, int(vram[1]) if vram else None)
+
+
+def _read_intel(labels: _NotedLabels, units: int) -> _Reading:
+    model = model_of(labels.get("gpu.intel.com/product") or labels.get("gpu.intel.com/family"))
+    # The plugin's -shared-dev-num has no label, but it shows as more units than cards.
+    cards = labels.number("gpu.intel.com/device.count")
+    return _Reading(model, sharing="time-slicing" if 0 < cards < units else None)

@@ -1,0 +1,67 @@
+"""A snapshot from whole Kubernetes objects, such as kubectl prints."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.nodes import Node, read_node
+from gpu_spawner.core.pods import Pod, read_pod
+from gpu_spawner.core.snapshot import (
+    Coverage,
+    PriorityClass,
+    Snapshot,
+    Usage,
+    priorities_of,
+    read_priority_class,
+)
+
+
+def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each object with its kind in lower case. The items of a NodeList or PodList carry no kind."""
+    for document in documents:
+        if isinstance(document, list):
+            yield from objects_in(document, kind)
+            continue
+        if not isinstance(document, dict):
+            raise InputError("not Kubernetes objects: save them with `kubectl get nodes,pods -A -o yaml`")
+        own_kind = str(document.get("kind") or kind).lower()
+        if own_kind.endswith("list") or "items" in document:
+            yield from objects_in([document.get("items") or []], own_kind.removesuffix("list"))
+        else:
+            yield own_kind, document
+
+
+def read_snapshot(
+    objects: Iterable[tuple[str, Mapping[str, Any]]], config: GpuConfig, coverage: Coverage = "all"
+) -> Snapshot:
+    """An object that appears twice, as in dumps that were joined, counts once."""
+    nodes: dict[str, Node] = {}
+    pods: dict[object, Pod | None] = {}
+    classes: list[PriorityClass] = []
+    for position, (kind, manifest) in enumerate(objects, 1):
+        name = f"number {position}"
+        try:
+            metadata = manifest.get("metadata") or {}
+            name = str(metadata.get("name") or name)
+            if kind == "node":
+                nodes[name] = read_node(manifest, config.resources)
+            elif kind == "pod":
+                pods[metadata.get("namespace"), name] = read_pod(manifest)
+            elif kind == "priorityclass":
+                classes.append(read_priority_class(manifest))
+        except KeyError as error:
+            raise InputError(f"{kind} {name}: it has no {error}") from None
+        except (ValueError, ArithmeticError) as error:
+            raise InputError(f"{kind} {name}: {error}") from None
+        except (TypeError, AttributeError):
+            raise InputError(f"{kind} {name}: a field is not of the type that Kubernetes gives it") from None
+    counted = [pod for pod in pods.values() if pod]
+    return Snapshot(
+        nodes=list(nodes.values()),
+        usage=Usage(counted),
+        claims=[pod.waiting for pod in counted if pod.waiting],
+        priorities={pod.priority_class: pod.priority for pod in counted if pod.priority_class}
+        | priorities_of(classes),
+        coverage=coverage,
+    )

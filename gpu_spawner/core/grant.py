@@ -1,0 +1,49 @@
+"""A grant, and how it is recorded on a pod. Pods outlive releases, so these names and keys only grow."""
+
+import json
+from dataclasses import dataclass
+
+from gpu_spawner.core.discovery import Gpu
+from gpu_spawner.core.selectors import Pin
+from gpu_spawner.core.taints import Toleration
+
+GPU_LABEL = "gpu-spawner/gpu"
+GRANT_ANNOTATION = "gpu-spawner/grant"
+CLAIM_ANNOTATION = "gpu-spawner/claim"
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    resource: str
+    count: int
+    gpu: Gpu | None
+    """None where the site's own pod asked, and it cannot be told which kind of GPU it will get."""
+    shared: bool
+    tolerations: tuple[Toleration, ...]
+    pins: tuple[Pin, ...] = ()
+    """The pod's node must meet one of these. Empty where the site's own pod asked."""
+
+    @property
+    def facts(self) -> dict[str, object]:
+        gpu = self.gpu
+        return {
+            "model": gpu and gpu.model,
+            "mode": gpu and gpu.mode,
+            "mig_profile": gpu and gpu.mig_profile,
+            "memory_gb": gpu and gpu.memory_gb,
+            "shared": self.shared,
+            "resource": self.resource,
+            "count": self.count,
+        }
+
+    @property
+    def annotation(self) -> str:
+        return json.dumps({"version": 1, **self.facts})
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {
+            f"GPU_SPAWNER_{key.upper()}": json.dumps(value) if isinstance(value, bool) else str(value)
+            for key, value in self.facts.items()
+            if value is not None
+        }

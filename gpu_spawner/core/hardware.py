@@ -1,0 +1,132 @@
+"""Tables of what vendors and clouds call things, and how much memory their cards have."""
+
+import re
+from collections.abc import Collection
+
+from gpu_spawner.core.names import words
+from gpu_spawner.core.taints import Toleration
+
+# Whole names only: `nvidia.com/gpumem` and `nvidia.com/mlnxnics` are no GPUs.
+_RESOURCES = re.compile(
+    r"nvidia\.com/(gpu|mig-[\w.-]+?)(\.shared)?"
+    r"|amd\.com/(gpu|[a-z]px_nps\d)"
+    r"|gpu\.intel\.com/(i915|xe)"
+)
+# Ways to ask for a GPU that this package does not manage: HAMi, Volcano, vGPU, unlisted site names.
+_OTHER_GPU_RESOURCES = re.compile(r".*gpu.*|nvidia\.com/(?!mlnx|hostdev|.*rdma|.*sriov).*", re.IGNORECASE)
+_DOMAINS = {"nvidia.com": "NVIDIA", "amd.com": "AMD", "gpu.intel.com": "Intel"}
+_USUAL_TAINT_KEYS = {"NVIDIA": "nvidia.com/gpu", "AMD": "amd.com/gpu"}
+_AKS_GPU_TAINT = ("sku", "gpu")
+
+GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
+INSTANCE_TYPE_LABELS = ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type")
+PROVISIONER_PREFIXES = (
+    "karpenter.k8s.aws/instance-gpu-",
+    "eks.amazonaws.com/instance-gpu-",
+    "karpenter.azure.com/sku-gpu-",
+)
+AUTOSCALER_LABELS = ("k8s.amazonaws.com/accelerator", "cluster-api/accelerator", "accelerator")
+
+# Instance type (in lower case, without AKS's `standard_`), model, and GB if the model does not tell.
+_INSTANCE_TYPES: tuple[tuple[str, str, int | None], ...] = (
+    (r"g4dn\..+", "T4", None),
+    (r"g4ad\..+", "Radeon-Pro-V520", None),
+    (r"g5\..+", "A10G", None),
+    (r"g5g\..+", "T4G", None),
+    (r"gr?6\..+", "L4", None),
+    (r"g6e\..+", "L40S", None),
+    (r"gr?6f\..+", "L4-vGPU", None),
+    (r"p2\..+", "K80", None),
+    (r"p3\..+", "V100", 16),
+    (r"p3dn\..+", "V100", 32),
+    (r"p4d\..+", "A100", 40),
+    (r"p4de\..+", "A100", 80),
+    (r"p5\..+", "H100", 80),
+    (r"p5en?\..+", "H200", None),
+    (r"p6-b200\..+", "B200", None),
+    (r"nc(6|12|24)r?s_v3", "V100", 16),
+    (r"nd40rs_v2", "V100", 32),
+    (r"nc\d+as_t4_v3", "T4", None),
+    (r"nc\d+ads_a100_v4|nd96amsr_a100_v4", "A100", 80),
+    (r"nd96asr_v4", "A100", 40),
+    (r"nc\d+adi?s_h100_v5", "H100-NVL", None),
+    (r"nd96isr_h100_v5", "H100", 80),
+    (r"nd96isr_h200_v5", "H200", None),
+    (r"nv6ads_a10_v5", "A10-4Q", None),
+    (r"nv12ads_a10_v5", "A10-8Q", None),
+    (r"nv18ads_a10_v5", "A10-12Q", None),
+    (r"nv(36|72)adm?s_a10_v5", "A10-24Q", None),
+    (r"nd96isr?_mi300x_v5", "Instinct-MI300X", None),
+)
+
+# GKE leaves the size out of the name of the first variant that it sold.
+GKE_SIZES = {"A100": 40, "V100": 16}
+SOLD_IN_SEVERAL_SIZES = ("A100", "V100", "H100")
+
+# Nominal GB, for nodes with no memory label. The first entry whose words are all in the model wins.
+_MEMORY_GB = {
+    "vgpu": None, "h100 nvl": 94, "h100": 80, "h200": 141, "b200": 180, "gb200": 186, "rtx pro 6000": 96,
+    "a2": 16, "a10": 24, "a10g": 24, "a16": 16, "a30": 24, "a40": 48, "l4": 24, "l40": 48, "l40s": 48,
+    "t4": 16, "t4g": 16, "k80": 12, "p4": 8, "p40": 24, "p100": 16,
+    "v520": 8, "mi210": 64, "mi300x": 192, "flex 170": 16, "max 1100": 48, "max 1550": 128,
+}  # fmt: skip
+_NOMINAL_GB = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94, 96, 128, 141, 180, 186, 192)
+
+
+def is_gpu_resource(name: str, site_resources: Collection[str]) -> bool:
+    return bool(_RESOURCES.fullmatch(name)) or name.removesuffix(".shared") in site_resources
+
+
+def may_be_gpu_resource(name: str) -> bool:
+    return bool(_OTHER_GPU_RESOURCES.fullmatch(name))
+
+
+def vendor_of(resource: str) -> str:
+    return _DOMAINS.get(resource.partition("/")[0], "")
+
+
+def is_gpu_taint(key: str, value: str | None, site_resources: Collection[str]) -> bool:
+    """Whether a taint says no more than "this node has GPUs"."""
+    return (key, value) == _AKS_GPU_TAINT or is_gpu_resource(key, site_resources)
+
+
+def tolerates_gpu_taint(toleration: Toleration, site_resources: Collection[str]) -> bool:
+    return is_gpu_resource(toleration.key, site_resources) or toleration.overlaps(Toleration(*_AKS_GPU_TAINT))
+
+
+def usual_toleration(resource: str) -> Toleration:
+    """For the taint that nodes with this resource have by convention, even those not started yet."""
+    return Toleration(_USUAL_TAINT_KEYS.get(vendor_of(resource), resource), None, "NoSchedule")
+
+
+def describes_gpu(label: str) -> bool:
+    """Whether a node label is about the node's GPUs, rather than its pool, zone or owner."""
+    prefixes = ("nvidia.com/", "amd.com/", "beta.amd.com/", "gpu.intel.com/", "cloud.google.com/gke-gpu")
+    return label.startswith(prefixes + PROVISIONER_PREFIXES) or label in (
+        GKE_ACCELERATOR,
+        "cloud.google.com/gke-max-shared-clients-per-gpu",
+        *AUTOSCALER_LABELS,
+    )
+
+
+def card_of_instance_type(instance_type: str) -> tuple[str, int | None] | None:
+    name = instance_type.lower().removeprefix("standard_")
+    return next(((model, gb) for pattern, model, gb in _INSTANCE_TYPES if re.fullmatch(pattern, name)), None)
+
+
+def memory_of_model(model: str) -> int | None:
+    parts = words(model)
+    for part in parts:
+        # A vGPU profile (`A10-8Q`) gives its size too. The size in a GH200's name is its CPU's memory.
+        if (size := re.fullmatch(r"(\d{1,3})(gb|q|c)", part)) and "gh200" not in parts:
+            return int(size[1])
+    return next((gb for entry, gb in _MEMORY_GB.items() if set(entry.split()) <= set(parts)), None)
+
+
+def memory_of_label(value: str | None) -> int | None:
+    """The nominal GB of a card that reports this many MiB: less than it has, by ECC and the driver's part."""
+    if not value or not re.fullmatch(r"[0-9]{3,15}", value):
+        return None
+    mib = int(value)
+    gib = mib / 1024 if mib < 2**24 else mib / 2**30  # some releases of feature discovery wrote bytes
+    return next((gb for gb in _NOMINAL_GB if gib - 0.1 <= gb <= gib * 1.1), round(gib)) or None

@@ -1,0 +1,84 @@
+"""A Node, reduced to what admission needs."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.discovery import Supply, discover
+from gpu_spawner.core.quantity import Amounts, parse_amounts
+from gpu_spawner.core.taints import Taint
+
+SIMULATED_LABEL = "gpu-spawner/simulated"
+
+# Labels that GPU nodes have and other nodes lack, some of them before the driver works.
+GPU_NODE_LABELS = (
+    "nvidia.com/gpu.product",
+    "amd.com/gpu.device-id",
+    "gpu.intel.com/product",
+    hardware.GKE_ACCELERATOR,
+    *(f"{prefix}name" for prefix in hardware.PROVISIONER_PREFIXES),
+    "kubernetes.azure.com/accelerator",
+    "k8s.amazonaws.com/accelerator",
+    "cluster-api/accelerator",
+)
+GPU_PRESENT_LABEL = "nvidia.com/gpu.present"
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+    allocatable: Amounts
+    supplies: tuple[Supply, ...]
+    has_gpus: bool
+    """True also for a node whose GPUs do not work."""
+    trouble: str | None
+    """Why nobody can have this node's GPUs, worded to follow "the node"."""
+
+
+def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) -> Node:
+    metadata, spec, status = (manifest.get(part) or {} for part in ("metadata", "spec", "status"))
+    labels = {sys.intern(str(key)): _text(value) for key, value in (metadata.get("labels") or {}).items()}
+    taints = tuple(
+        Taint(taint["key"], _text(taint.get("value")), taint.get("effect") or "NoSchedule")
+        for taint in spec.get("taints") or ()
+    )
+    allocatable = parse_amounts(status.get("allocatable"))
+    hami = "hami.io/node-nvidia-register" in (metadata.get("annotations") or {})
+    supplies = tuple(discover(labels, allocatable, site_resources, split=hami))
+
+    capacity = parse_amounts(status.get("capacity"))
+    installed = any(n > 0 and hardware.is_gpu_resource(name, site_resources) for name, n in capacity.items())
+    if not (supplies or installed or is_labelled_as_gpu_node(labels)):
+        return Node(metadata["name"], {}, taints, {}, (), has_gpus=False, trouble=None)
+
+    ready = any(
+        condition.get("type") == "Ready" and _text(condition.get("status")).lower() == "true"
+        for condition in status.get("conditions") or ()
+    )
+    trouble = None
+    if metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in taints):
+        trouble = "is leaving the cluster"
+    elif spec.get("unschedulable"):
+        trouble = "is cordoned"
+    elif not ready:
+        trouble = "is not ready"
+    elif labels.get("nvidia.com/gpu.product", "").endswith("-MIG-INVALID"):
+        trouble, supplies = "has a MIG layout that the device plugin rejects (MIG-INVALID)", ()
+    elif not supplies:
+        trouble = "has no healthy GPU" if installed else "advertises no GPU resource that is known here"
+    return Node(metadata["name"], labels, taints, allocatable, supplies, has_gpus=True, trouble=trouble)
+
+
+def is_labelled_as_gpu_node(labels: Mapping[str, str]) -> bool:
+    return labels.get(GPU_PRESENT_LABEL) == "true" or any(key in labels for key in GPU_NODE_LABELS)
+
+
+def _text(value: object) -> str:
+    """Hand-edited YAML has numbers and booleans where Kubernetes has strings."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else sys.intern(str(value))

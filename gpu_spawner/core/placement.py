@@ -1,0 +1,230 @@
+"""Edits to a finished pod manifest. Each returns a new manifest, and doing one twice changes nothing more."""
+
+import copy
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, GPU_LABEL, GRANT_ANNOTATION, Grant
+from gpu_spawner.core.nodes import GPU_NODE_LABELS, GPU_PRESENT_LABEL, Node, is_labelled_as_gpu_node
+from gpu_spawner.core.pods import container_requests, requests_of
+from gpu_spawner.core.selectors import Pin, Requirement, required_terms
+from gpu_spawner.core.taints import Toleration
+
+Manifest = dict[str, Any]
+
+_VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+# Left alone, TensorFlow and JAX take nearly all of a card's memory at start, and the neighbours get none.
+_SHARED_ENVIRONMENT = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_SHM_VOLUME = "gpu-spawner-shm"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+_NO_GPU_LABELS = [
+    Requirement(GPU_PRESENT_LABEL, "NotIn", ("true",)),
+    *(Requirement(key, "DoesNotExist") for key in GPU_NODE_LABELS),
+]
+_MOST_NAMED = 100
+
+
+def own_gpu_resource(pod: Manifest, config: GpuConfig) -> str | None:
+    """The GPU resource that the site's pod asks for by itself."""
+    return next(
+        (name for name in requests_of(pod["spec"]) if hardware.is_gpu_resource(name, config.resources)), None
+    )
+
+
+def may_use_unmanaged_gpu(pod: Manifest) -> bool:
+    """Whether the pod seems to get a GPU in a way of the site's own, which a CPU pod's edits would break."""
+    annotations = pod.get("metadata", {}).get("annotations") or {}
+    return bool(
+        pod["spec"].get("resourceClaims")
+        or annotations.keys() & {"gpu-fraction", "gpu-memory"}  # the KAI scheduler's
+        or any(map(hardware.may_be_gpu_resource, requests_of(pod["spec"])))
+    )
+
+
+def withdraw_own_request(pod: Manifest, config: GpuConfig, site_wide_keys: Collection[str]) -> Manifest:
+    """Make way for the user's choice: drop a profile's GPUs, and the GPU labels that it selected them by."""
+    pod = copy.deepcopy(pod)
+    spec = pod["spec"]
+
+    def withdrawn(key: str) -> bool:
+        return hardware.describes_gpu(key) and key not in site_wide_keys
+
+    if own_gpu_resource(pod, config):
+        for key in list(filter(withdrawn, spec.get("nodeSelector") or ())):
+            del spec["nodeSelector"][key]
+        terms = required_terms(spec)
+        for term in terms:
+            if expressions := term.get("matchExpressions"):
+                expressions[:] = [e for e in expressions if e["operator"] != "In" or not withdrawn(e["key"])]
+                if not expressions and not term.get("matchFields"):  # now any node will do
+                    del _node_affinity(spec)["requiredDuringSchedulingIgnoredDuringExecution"]
+                    break
+    _drop_gpu_resources(spec, config)
+    return pod
+
+
+def place_on_gpu(pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str) -> Manifest:
+    pod = copy.deepcopy(pod)
+    spec = pod["spec"]
+    if grant.pins:
+        _drop_gpu_resources(spec, config)
+        resources = _part(spec["containers"][0], "resources")
+        for side in ("limits", "requests"):
+            _part(resources, side)[grant.resource] = str(grant.count)
+        _require(spec, grant.pins)
+    _prefer(spec, None)
+    _tolerate(spec, grant.tolerations)
+    if config.pod.runtime_class:
+        spec["runtimeClassName"] = config.pod.runtime_class
+
+    for container in _containers(spec):
+        requests = +container_requests(container)
+        if any(hardware.is_gpu_resource(name, config.resources) for name in requests):
+            # A value in the pod would override the device plugin's, and hide the GPU or expose everyone's.
+            shared = _SHARED_ENVIRONMENT if grant.shared else {}
+            _set_environment(container, {_VISIBLE_DEVICES: None, **shared, **grant.environment})
+            _mount_shm(spec, container, config.pod.shm_size)
+        elif not any(variable["name"] == _VISIBLE_DEVICES for variable in container.get("env") or ()):
+            _set_environment(container, {_VISIBLE_DEVICES: "void"})
+
+    metadata = _part(pod, "metadata")
+    _part(metadata, "labels")[GPU_LABEL] = "true"
+    _part(metadata, "annotations").update({GRANT_ANNOTATION: grant.annotation, CLAIM_ANNOTATION: claim_id})
+    return pod
+
+
+def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node]) -> Manifest:
+    """`nodes` is whatever is known now, which may be nothing: it only refines the edits."""
+    pod = copy.deepcopy(pod)
+    spec = pod["spec"]
+    # Even an amount of 0 makes Kubernetes' ExtendedResourceToleration add the GPU toleration.
+    _drop_gpu_resources(spec, config)
+    for container in _containers(spec):
+        # CUDA images set `all`, which shows every GPU of the node to a pod that asked for none.
+        _set_environment(container, {_VISIBLE_DEVICES: "void"})
+    if not config.keep_cpu_tolerations:
+        _drop_gpu_tolerations(spec, config, nodes)
+    _prefer(spec, _NO_GPU_LABELS + _not_on_unlabelled(nodes))
+    return pod
+
+
+def _part(parent: Manifest, key: str) -> Manifest:
+    if not parent.get(key):
+        parent[key] = {}
+    part: Manifest = parent[key]
+    return part
+
+
+def _containers(spec: Manifest) -> list[Manifest]:
+    return [*spec["containers"], *(spec.get("initContainers") or ())]
+
+
+def _node_affinity(spec: Manifest) -> Manifest:
+    return _part(_part(spec, "affinity"), "nodeAffinity")
+
+
+def _drop_gpu_resources(spec: Manifest, config: GpuConfig) -> None:
+    for container in _containers(spec):
+        for side in ("limits", "requests"):
+            amounts = (container.get("resources") or {}).get(side) or {}
+            for name in [name for name in amounts if hardware.is_gpu_resource(name, config.resources)]:
+                del amounts[name]
+
+
+def _set_environment(container: Manifest, values: Mapping[str, str | None]) -> None:
+    """Ours go first, so that the site's own variables can refer to them. None removes one."""
+    ours = [{"name": name, "value": value} for name, value in values.items() if value is not None]
+    container["env"] = ours + [item for item in container.get("env") or () if item["name"] not in values]
+
+
+def _require(spec: Manifest, pins: Sequence[Pin]) -> None:
+    """Terms are alternatives, so narrowing means adding a pin to each of the site's terms."""
+    alternatives = [[requirement.to_manifest() for requirement in pin] for pin in pins]
+    site_terms = required_terms(spec)
+    terms = []
+    for term in site_terms or [{}]:
+        own = term.get("matchExpressions") or []
+        matches_nothing = site_terms and not own and not term.get("matchFields")
+        if matches_nothing or any(all(item in own for item in pin) for pin in alternatives):
+            terms.append(term)
+        else:
+            terms += [copy.deepcopy({**term, "matchExpressions": own + pin}) for pin in alternatives]
+    _node_affinity(spec)["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}
+
+
+def _prefer(spec: Manifest, requirements: list[Requirement] | None) -> None:
+    """Replace or remove our preference for nodes without GPUs, and keep the site's preferences."""
+    marks = [requirement.to_manifest() for requirement in _NO_GPU_LABELS]
+    before = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(_PREFERRED) or []
+    terms = [
+        term
+        for term in before
+        if ((term.get("preference") or {}).get("matchExpressions") or [])[: len(marks)] != marks
+    ]
+    if requirements:
+        terms.append(
+            {"weight": 100, "preference": {"matchExpressions": [r.to_manifest() for r in requirements]}}
+        )
+    if terms != before:
+        _node_affinity(spec)[_PREFERRED] = terms
+
+
+def _not_on_unlabelled(nodes: Iterable[Node]) -> list[Requirement]:
+    """Tell GPU nodes that have no GPU label by their instance type, or failing that by their host name."""
+    found: dict[str, set[str]] = {}
+    for node in nodes:
+        if node.has_gpus and not is_labelled_as_gpu_node(node.labels):
+            key = hardware.INSTANCE_TYPE_LABELS[0]
+            if not hardware.card_of_instance_type(node.labels.get(key, "")):
+                key = "kubernetes.io/hostname"
+            if key in node.labels:
+                found.setdefault(key, set()).add(node.labels[key])
+    return [Requirement(key, "NotIn", tuple(sorted(found[key])[:_MOST_NAMED])) for key in sorted(found)]
+
+
+def _tolerate(spec: Manifest, tolerations: Iterable[Toleration]) -> None:
+    own = spec.get("tolerations") or []
+    present = set(map(Toleration.from_manifest, own))
+    spec["tolerations"] = own + [item.to_manifest() for item in tolerations if item not in present]
+
+
+def _drop_gpu_tolerations(spec: Manifest, config: GpuConfig, nodes: Iterable[Node]) -> None:
+    """A toleration that is wider than the GPU taints is narrowed to the other taints that it covers now."""
+
+    def opens_gpu_nodes(toleration: Toleration) -> bool:
+        return (
+            not toleration.key
+            or hardware.tolerates_gpu_taint(toleration, config.resources)
+            or any(map(toleration.overlaps, config.tolerations))
+        )
+
+    own = spec.get("tolerations") or []
+    dropped = [item for item in map(Toleration.from_manifest, own) if opens_gpu_nodes(item)]
+    if not dropped:
+        return
+    spec["tolerations"] = [item for item in own if Toleration.from_manifest(item) not in dropped]
+    taints = {taint for node in nodes for taint in node.taints if not taint.is_lifecycle}
+    narrowed = (
+        Toleration(taint.key, taint.value, taint.effect)
+        for taint in sorted(taints, key=str)
+        if any(toleration.tolerates(taint) for toleration in dropped)
+    )
+    _tolerate(spec, [toleration for toleration in narrowed if not opens_gpu_nodes(toleration)])
+
+
+def _mount_shm(spec: Manifest, container: Manifest, size: str | None) -> None:
+    """The runtime's own 64 MiB is too little for PyTorch's data loaders and for NCCL."""
+    mounts, volumes = container.get("volumeMounts") or [], spec.get("volumes") or []
+    others = [mount for mount in mounts if mount.get("mountPath", "").rstrip("/") != "/dev/shm"]
+    sites = {mount["name"] for mount in mounts if mount not in others}
+    if not size and any(
+        volume["name"] in sites and (volume.get("emptyDir") or {}).get("medium") == "Memory"
+        for volume in volumes
+    ):
+        return
+    memory = {"medium": "Memory", "sizeLimit": size} if size else {"medium": "Memory"}
+    container["volumeMounts"] = [*others, {"name": _SHM_VOLUME, "mountPath": "/dev/shm"}]
+    spec["volumes"] = [volume for volume in volumes if volume["name"] != _SHM_VOLUME]
+    spec["volumes"].append({"name": _SHM_VOLUME, "emptyDir": memory})

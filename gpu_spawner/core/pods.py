@@ -1,0 +1,113 @@
+"""What a pod holds and where it may run, by the scheduler's own rules."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpu_spawner.core.grant import CLAIM_ANNOTATION
+from gpu_spawner.core.nodes import Node
+from gpu_spawner.core.quantity import Amounts, parse_amounts
+from gpu_spawner.core.selectors import Requirement, Term, required_terms
+from gpu_spawner.core.taints import Toleration
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a pod that has no node yet asks of one."""
+
+    requests: Amounts = field(default_factory=dict)
+    selector: tuple[Requirement, ...] = ()
+    terms: tuple[Term, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    priority_class: str = ""
+
+    def selects(self, node: Node) -> bool:
+        return all(requirement.matches(node.labels) for requirement in self.selector) and (
+            not self.terms or any(term.matches(node.name, node.labels) for term in self.terms)
+        )
+
+    def may_run_on(self, node: Node) -> bool:
+        return self.selects(node) and all(
+            any(toleration.tolerates(taint) for toleration in self.tolerations)
+            for taint in node.taints
+            if taint.repels
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Priority:
+    value: int = 0
+    preempts: bool = True
+
+    def yields_to(self, other: int) -> bool:
+        """Whether a running pod of priority `other` keeps its place against a new pod of this priority."""
+        return not self.preempts or other >= self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    node: str | None
+    priority_class: str
+    priority: Priority
+    requests: Amounts
+    claim_id: str | None
+    waiting: Demand | None
+    """Set while one of our GPU pods waits for the scheduler."""
+
+
+def read_pod(manifest: Mapping[str, Any]) -> Pod | None:
+    """None for a pod that holds nothing and is not one of ours about to."""
+    metadata, spec, status = (manifest.get(part) or {} for part in ("metadata", "spec", "status"))
+    if status.get("phase") in ("Succeeded", "Failed"):
+        return None
+    # The scheduler keeps room for a nominated pod while the pods that it preempted shut down.
+    node = spec.get("nodeName") or status.get("nominatedNodeName")
+    claim_id = (metadata.get("annotations") or {}).get(CLAIM_ANNOTATION)
+    if not node and not claim_id:
+        return None
+    schedulable = not (node or spec.get("schedulingGates") or metadata.get("deletionTimestamp"))
+    return Pod(
+        node=sys.intern(node) if node else None,
+        priority_class=sys.intern(spec.get("priorityClassName") or ""),
+        priority=Priority(int(spec.get("priority") or 0), spec.get("preemptionPolicy") != "Never"),
+        requests=requests_of(spec),
+        claim_id=claim_id,
+        waiting=read_demand(spec) if schedulable else None,
+    )
+
+
+def read_demand(spec: Mapping[str, Any]) -> Demand:
+    selector = spec.get("nodeSelector") or {}
+    return Demand(
+        requests=requests_of(spec),
+        selector=tuple(Requirement(key, "In", (str(value),)) for key, value in selector.items()),
+        terms=tuple(map(Term.from_manifest, required_terms(spec))),
+        tolerations=tuple(map(Toleration.from_manifest, spec.get("tolerations") or ())),
+        priority_class=spec.get("priorityClassName") or "",
+    )
+
+
+def requests_of(spec: Mapping[str, Any]) -> dict[str, int]:
+    """The most that the pod needs at any one time: while an init container runs, or after the last."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            running += container_requests(container)
+        else:
+            peak |= running + container_requests(container)
+    for container in spec.get("containers") or ():
+        running += container_requests(container)
+    total = peak | running
+    for name, amount in parse_amounts((spec.get("resources") or {}).get("requests")).items():
+        total[name] = amount
+    total += Counter(parse_amounts(spec.get("overhead")) | {"pods": 1})
+    return {sys.intern(name): amount for name, amount in total.items()}
+
+
+def container_requests(container: Mapping[str, Any]) -> Counter[str]:
+    """A limit stands for a request that is left out."""
+    resources = container.get("resources") or {}
+    return Counter(parse_amounts(resources.get("limits")) | parse_amounts(resources.get("requests")))

@@ -1,0 +1,69 @@
+"""Node selector requirements, matched as Kubernetes matches them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Requirement:
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        match self.operator:
+            case "In":
+                return value in self.values
+            case "NotIn":
+                return value not in self.values
+            case "Exists":
+                return value is not None
+            case "DoesNotExist":
+                return value is None
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except (ValueError, IndexError):
+            return False
+        return {"Gt": difference > 0, "Lt": difference < 0}.get(self.operator, False)
+
+    def to_manifest(self) -> dict[str, Any]:
+        manifest = {"key": self.key, "operator": self.operator}
+        return {**manifest, "values": list(self.values)} if self.values else manifest
+
+
+Pin = tuple[Requirement, ...]
+"""Requirements that only nodes with one kind of GPU meet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """One of a pod's `nodeSelectorTerms`: a node must meet all of one term."""
+
+    labels: tuple[Requirement, ...]
+    fields: tuple[Requirement, ...] = ()
+
+    @classmethod
+    def from_manifest(cls, term: Mapping[str, Any]) -> "Term":
+        def read(part: str) -> tuple[Requirement, ...]:
+            return tuple(
+                Requirement(item["key"], item["operator"], tuple(map(str, item.get("values") or ())))
+                for item in term.get(part) or ()
+            )
+
+        return cls(read("matchExpressions"), read("matchFields"))
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        return (
+            bool(self.labels or self.fields)
+            and all(requirement.matches(labels) for requirement in self.labels)
+            and all(requirement.matches({"metadata.name": name}) for requirement in self.fields)
+        )
+
+
+def required_terms(spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The pod spec's own list of required node affinity terms."""
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
+    return required.get("nodeSelectorTerms") or []

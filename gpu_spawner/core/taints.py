@@ -1,0 +1,92 @@
+"""Taints and tolerations, matched as Kubernetes matches them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+_EFFECTS = {effect.lower(): effect for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute")}
+_NAME = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
+QUALIFIED_NAME = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_NAME}"
+_SPELLING = re.compile(rf"({QUALIFIED_NAME})(?:=({_NAME})?)?(?::(\w+))?", re.ASCII)
+
+# A node with one of these is about to go, or unwell, even if the site's pods tolerate it.
+_LEAVING = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/",
+    "node.cloudprovider.kubernetes.io/shutdown",
+    "node.kubernetes.io/out-of-service",
+)
+_UNWELL = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
+
+
+@dataclass(frozen=True, slots=True)
+class Taint:
+    key: str
+    value: str = ""
+    effect: str = "NoSchedule"
+
+    @property
+    def repels(self) -> bool:
+        return self.effect != "PreferNoSchedule"
+
+    @property
+    def means_leaving(self) -> bool:
+        return self.repels and self.key.startswith(_LEAVING)
+
+    @property
+    def is_lifecycle(self) -> bool:
+        return self.key.startswith(_LEAVING + _UNWELL)
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+@dataclass(frozen=True, slots=True)
+class Toleration:
+    """An empty key or effect matches any; so does a value of None (the operator `Exists`)."""
+
+    key: str
+    value: str | None = None
+    effect: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read kubectl's spelling of a taint, `key[=value][:effect]`."""
+        match = _SPELLING.fullmatch(text.strip())
+        if not match:
+            raise ValueError(f"{text[:80]!r} is not a taint: write it as key=value:NoSchedule")
+        key, value, effect = match.groups()
+        if effect and effect.lower() not in _EFFECTS:
+            raise ValueError(f"{effect!r} is not a taint effect: use {', '.join(_EFFECTS.values())}")
+        return cls(key, value, _EFFECTS[effect.lower()] if effect else "")
+
+    @classmethod
+    def from_manifest(cls, item: dict[str, Any]) -> Self:
+        value = None if item.get("operator") == "Exists" else str(item.get("value") or "")
+        return cls(item.get("key") or "", value, item.get("effect") or "")
+
+    def to_manifest(self) -> dict[str, str]:
+        manifest = {"key": self.key, "operator": "Exists"}
+        if self.value is not None:
+            manifest |= {"operator": "Equal", "value": self.value}
+        if self.effect:
+            manifest["effect"] = self.effect
+        return manifest
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.key in ("", taint.key)
+            and self.value in (None, taint.value)
+            and self.effect in ("", taint.effect)
+        )
+
+    def overlaps(self, other: "Toleration") -> bool:
+        """Whether both name the same key, and some taint would be tolerated by both."""
+        return (
+            self.key == other.key
+            and (None in (self.value, other.value) or self.value == other.value)
+            and ("" in (self.effect, other.effect) or self.effect == other.effect)
+        )

@@ -1,0 +1,71 @@
+"""Reading the files that an admin names: the configuration, and saved kubectl output."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpu_spawner.core.config import ConfigError, GpuConfig, describe_place, parse_config
+from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
+
+MAX_CONFIG_MIB = 1
+MAX_DUMP_MIB = 512
+
+
+@contextmanager
+def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the file in whatever goes wrong with it."""
+    name = "standard input" if path == "-" else os.fspath(path)
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError("\n".join(f"{name}: {line}" for line in str(error).splitlines())) from None
+
+
+def _read_text(path: str | os.PathLike[str], max_mib: int) -> str:
+    limit = max_mib * 2**20
+    if path == "-":
+        data = sys.stdin.buffer.read(limit + 1)
+    else:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(limit + 1)
+    if len(data) > limit:
+        raise InputError(f"larger than the limit of {max_mib} MiB")
+    return decode(data)
+
+
+def read_dump(path: str) -> list[Any]:
+    """`-` is standard input."""
+    return parse_documents(_read_text(path, MAX_DUMP_MIB))
+
+
+def load_config(source: object, check: Callable[[GpuConfig], None] = lambda config: None) -> GpuConfig:
+    """`gpu_config`, from a dict or a file's path. `check` may raise a ConfigError of its own."""
+
+    def parse(data: object) -> GpuConfig:
+        config = parse_config(data)
+        check(config)
+        return config
+
+    if not source or not isinstance(source, str | os.PathLike):
+        return parse(source or {})
+    with blaming(source):
+        text = _read_text(source, MAX_CONFIG_MIB)
+        documents = parse_documents(text)
+        if len(documents) > 1:
+            raise InputError(f"it has {len(documents)} documents, and gpu_config is one")
+        lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
+        try:
+            return parse(documents[0] if documents else {})
+        except ConfigError as error:
+            raise InputError(
+                "\n".join(
+                    f"line {lines.get(tuple(str(part).lower() for part in place), 1)}: "
+                    f"{describe_place(place)}: {problem}"
+                    for place, problem in error.problems
+                )
+            ) from None

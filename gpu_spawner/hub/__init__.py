@@ -1,0 +1,1 @@
+"""The glue between JupyterHub, KubeSpawner and the rules in `core`."""

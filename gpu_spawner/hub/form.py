@@ -1,0 +1,125 @@
+"""The spawner's first half: showing the selector, and reading a form or a link."""
+
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from jupyterhub.utils import maybe_future, url_path_join
+from traitlets import Any as AnyTrait
+
+from gpu_spawner import __version__
+from gpu_spawner.core.admission import refuse
+from gpu_spawner.core.offers import Offer
+from gpu_spawner.core.request import REQUEST_KEYS, MalformedRequest, is_request_key, parse_form
+from gpu_spawner.hub import compat
+from gpu_spawner.hub.overrides import ReversibleOverrides
+from gpu_spawner.hub.reach import Reach, group_overrides_of, profiles_of
+from gpu_spawner.hub.runtime import runtime_for
+from gpu_spawner.hub.selector import render_selector
+
+SELECTOR_ROUTE = "/api/gpu/selector"
+STATIC_ROUTE = "/gpu/static/"
+# A callable profile_list may ask another service, and an open form refreshes every few seconds.
+_REACH_SECONDS = 60
+
+Fields = dict[str, list[str]]
+
+
+class GpuForm(ReversibleOverrides):
+    has_gpu_routes = False
+
+    gpu_config = AnyTrait(
+        None,
+        allow_none=True,
+        config=True,
+        help="""
+        Settings for gpu-spawner: a dict, or the path of a YAML file. Every key is optional, and with
+        none the cluster's GPUs are discovered and offered to everyone. It is read once for the whole hub,
+        so a profile or a group cannot override it.
+        """,
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.gpu_runtime = runtime_for(self)
+        self._reach: tuple[Reach, float] | None = None
+
+    async def gpu_offers(self) -> list[Offer] | None:
+        """What this user can pick, or None if that cannot be known."""
+        return await self.gpu_runtime.offers(await self._gpu_reach())
+
+    async def _gpu_reach(self) -> Reach:
+        if self._reach is None or time.monotonic() > self._reach[1]:
+            config = self.gpu_runtime.broker.config
+            try:
+                reach = Reach(
+                    self.site_value, config, await group_overrides_of(self), await profiles_of(self)
+                )
+            except Exception:
+                # Such callables often need what `auth_state_hook` sets, which an API request does not run.
+                self.log.debug(
+                    "Offering GPUs to %s without the site's profiles", self.user.name, exc_info=True
+                )
+                return Reach(self.site_value, config)
+            self._reach = reach, time.monotonic() + _REACH_SECONDS
+        return self._reach[0]
+
+    async def render_gpu_selector(self) -> str:
+        script = refresh = None
+        if self.has_gpu_routes:
+            script = url_path_join(self.hub.base_url, STATIC_ROUTE, "selector.js")
+            whose = urlencode({"user": self.user.name, "server": self.name})
+            refresh = f"{url_path_join(self.hub.base_url, SELECTOR_ROUTE)}?{whose}"
+        elif _hub_serves_script(self.user):
+            script = url_path_join(self.hub.base_url, "static/gpu-spawner/selector.js")
+        return render_selector(await self.gpu_offers(), script and f"{script}?v={__version__}", refresh)
+
+    async def get_options_form(self) -> str:
+        # Before the site's form and outside it, because fancy-profiles replaces the element it is given.
+        site_form = await maybe_future(super().get_options_form())
+        return await self.render_gpu_selector() + str(site_form or "")
+
+    def run_options_from_form(self, form_data: Fields) -> Awaitable[dict[str, Any]]:
+        return self._read_options(form_data, super().run_options_from_form)
+
+    def options_from_query(self, query_data: Fields) -> Awaitable[dict[str, Any]]:
+        ours = {key: name for key in query_data if is_request_key(name := compat.strip_option_prefix(key))}
+        fields = {ours.get(key, key): values for key, values in query_data.items()}
+        return self._read_options(fields, super().options_from_query)
+
+    async def _read_options(
+        self, fields: Fields, read_site_fields: Callable[[Fields], Any]
+    ) -> dict[str, Any]:
+        """Only the request's form is checked here. Whether it can be had is judged when the server starts."""
+        site_fields = {key: values for key, values in fields.items() if not is_request_key(key)}
+        try:
+            request = parse_form(fields)
+            options = await maybe_future(read_site_fields(site_fields)) or {}
+            ours = request.to_options()
+            if request.count and (clash := ours.keys() & options.keys()):
+                raise MalformedRequest(
+                    f"{min(clash)} is also an option of this profile: choose another profile."
+                )
+        except MalformedRequest as error:
+            reach, broker = await self._gpu_reach(), self.gpu_runtime.broker
+            snapshot = broker.snapshot()
+            refusal = refuse("malformed", str(error), reach.drafts(snapshot), snapshot, broker.config)
+            raise compat.refusal_error(refusal) from None
+        return {**ours, **options}
+
+    async def _run_apply_user_options(self, user_options: dict[str, Any]) -> None:
+        """Keep our keys from the site's `apply_user_options`, which would warn of them or refuse them."""
+        if not isinstance(user_options, dict):  # hub 5 takes any JSON as the REST body
+            await super()._run_apply_user_options(user_options)
+            return
+        site_options = {key: value for key, value in user_options.items() if key not in REQUEST_KEYS}
+        await super()._run_apply_user_options(site_options)
+        user_options.update(site_options)
+
+
+def _hub_serves_script(user: Any) -> bool:
+    """The wheel puts a copy among the hub's own static files, if both are installed in one prefix."""
+    folder = getattr(user, "settings", {}).get("static_path", "")
+    return bool(folder) and Path(folder, "gpu-spawner", "selector.js").is_file()

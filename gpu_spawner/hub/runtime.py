@@ -1,0 +1,89 @@
+"""The one broker of a hub process, and the configuration that it runs with."""
+
+import asyncio
+import copy
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from kubespawner.clients import load_config as load_cluster_config
+from kubespawner.clients import shared_client
+from traitlets import TraitError
+from traitlets.config import Config, Configurable
+
+from gpu_spawner.broker.broker import Broker
+from gpu_spawner.core.config import ConfigError, GpuConfig, Place, nearest
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.offers import Offer, find_offers
+from gpu_spawner.files import load_config
+from gpu_spawner.hub.reach import Reach
+
+
+@dataclass(frozen=True)
+class Runtime:
+    broker: Broker
+    is_misconfigured: bool
+    """With `spawner_class` alone a bad `gpu_config` is found too late to stop the hub. CPU servers go on."""
+
+    async def offers(self, reach: Reach) -> list[Offer] | None:
+        """None if they cannot be known."""
+        await self.broker.first_list()
+        snapshot = self.broker.snapshot()
+        if self.is_misconfigured or snapshot.nodes is None:
+            return None
+        return find_offers(snapshot, reach.drafts(snapshot), self.broker.config)
+
+
+_runtimes: WeakKeyDictionary[asyncio.AbstractEventLoop, Runtime] = WeakKeyDictionary()
+
+
+def runtime_for(spawner: Any) -> Runtime:
+    """The first caller's settings decide, and start the watch."""
+    loop = asyncio.get_running_loop()
+    if loop not in _runtimes:
+        try:
+            config, is_misconfigured = checked_config(spawner), False
+        except InputError as error:
+            spawner.log.error("gpu-spawner offers no GPUs until its configuration is corrected:\n%s", error)
+            config, is_misconfigured = GpuConfig(), True
+        load_cluster_config(
+            host=spawner.k8s_api_host,
+            ssl_ca_cert=spawner.k8s_api_ssl_ca_cert,
+            verify_ssl=spawner.k8s_api_verify_ssl,
+        )
+        broker = Broker(config, shared_client, spawner.namespace, spawner.log)
+        _runtimes[loop] = Runtime(broker, is_misconfigured)
+    return _runtimes[loop]
+
+
+def settings_of(spawner_class: Any, config: Config) -> Any:
+    """A spawner that belongs to no user, and is good only for reading its configured traits."""
+    settings = spawner_class.__new__(spawner_class)
+    # Reading a value that was built with `.append` freezes it, hence the copy.
+    Configurable.__init__(settings, config=copy.deepcopy(config))
+    return settings
+
+
+def checked_config(spawner: Any) -> GpuConfig:
+    return load_config(spawner.gpu_config, partial(_check_overrides, spawner))
+
+
+def _check_overrides(spawner: Any, config: GpuConfig) -> None:
+    sections: dict[Place, dict[str, Any]] = {("pod", "override"): config.pod.override}
+    sections |= {("models", key, "override"): model.override for key, model in config.models.items()}
+    scratch = copy.copy(spawner)
+    settable = spawner.trait_names(config=True)
+    problems: list[tuple[Place, str]] = []
+    for place, overrides in sections.items():
+        for key, value in overrides.items():
+            if key not in settable:
+                hint = f"not a KubeSpawner setting; the nearest valid one is {nearest(key, settable)}"
+                problems.append(((*place, key), hint))
+            elif not callable(value):
+                try:
+                    setattr(scratch, key, value)
+                except (TraitError, TypeError, ValueError, LookupError) as error:
+                    problems.append(((*place, key), str(error)))
+    if problems:
+        raise ConfigError(problems)

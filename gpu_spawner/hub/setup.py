@@ -1,0 +1,68 @@
+"""`gpu_spawner.configure(c)`."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from jupyterhub.app import JupyterHub
+from kubespawner import KubeSpawner
+from traitlets import TraitError
+from traitlets.config import Config
+from traitlets.config.loader import LazyConfigValue
+
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.hub.routes import ROUTES
+from gpu_spawner.hub.runtime import checked_config, runtime_for, settings_of
+from gpu_spawner.hub.spawner import GPUSpawner
+
+
+class BadConfiguration(InputError, TraitError):
+    """JupyterHub reports a TraitError from a configuration file in a few lines, and exits."""
+
+
+def configure(c: Config) -> None:
+    """Turn gpu-spawner on. Call it last in `jupyterhub_config.py`.
+
+    It checks `c.GPUSpawner.gpu_config`, adds the selector to the site's own KubeSpawner class, and adds
+    the routes.
+    """
+    spawner_class = _site_class(c)
+    is_first_call = not getattr(spawner_class, "has_gpu_routes", False)
+    if is_first_call:
+        # GPUSpawner goes first, so that it edits the pod that the site's class has finished with.
+        bases = (spawner_class,) if issubclass(spawner_class, GPUSpawner) else (GPUSpawner, spawner_class)
+        attributes = {"has_gpu_routes": True, "__module__": "gpu_spawner"}
+        spawner_class = type(f"{spawner_class.__name__}WithGPUs", bases, attributes)
+    try:
+        checked_config(settings_of(spawner_class, c))
+    except InputError as error:
+        raise BadConfiguration(str(error)) from None
+    if is_first_call:
+        c.JupyterHub.spawner_class = spawner_class
+        c.JupyterHub.extra_handlers.extend(ROUTES)
+        with suppress(RuntimeError):  # no event loop: this is not a hub that is starting
+            asyncio.get_running_loop().call_soon(_start_watching)
+
+
+def _site_class(c: Config) -> Any:
+    configured = c.JupyterHub.get("spawner_class")
+    if configured is None or isinstance(configured, LazyConfigValue):
+        return KubeSpawner
+    found = JupyterHub.class_traits()["spawner_class"].validate(None, configured)
+    if not issubclass(found, KubeSpawner):
+        raise BadConfiguration(f"gpu-spawner needs a KubeSpawner, but spawner_class is {found.__name__}")
+    return found
+
+
+def _start_watching() -> None:
+    """Runs once the hub has read all of its configuration, so that the first user finds the counts ready."""
+    if not JupyterHub.initialized():
+        return
+    hub = JupyterHub.instance()
+    if not issubclass(hub.spawner_class, GPUSpawner):
+        hub.log.error("gpu-spawner is off: spawner_class was set again after gpu_spawner.configure(c).")
+        return
+    try:
+        runtime_for(settings_of(hub.spawner_class, hub.config))
+    except Exception as error:
+        hub.log.warning("gpu-spawner cannot connect to Kubernetes yet: %s", error)

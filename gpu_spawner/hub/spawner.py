@@ -1,0 +1,160 @@
+"""The spawner's second half: judging the request, and writing the verdict into the pod."""
+
+import uuid
+from collections.abc import Collection
+from functools import partial
+from typing import Any, NoReturn
+
+from jupyterhub.utils import maybe_future
+
+from gpu_spawner.core.admission import Refusal, admit, adopt, refuse
+from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.placement import (
+    Manifest,
+    may_use_unmanaged_gpu,
+    own_gpu_resource,
+    place_on_cpu,
+    place_on_gpu,
+    withdraw_own_request,
+)
+from gpu_spawner.core.pods import Demand, read_demand
+from gpu_spawner.core.request import MalformedRequest, Request, is_request_key, parse_request
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.hub import compat
+from gpu_spawner.hub.form import GpuForm
+from gpu_spawner.hub.manifests import to_manifest, write_back
+from gpu_spawner.hub.reach import profiles_of, selected_labels
+
+ModelKeys = tuple[str, ...]
+
+_MISCONFIGURED = Refusal(
+    "unavailable",
+    "GPUs are off because the hub's gpu_config has an error. Tell your admin: it is in the log.",
+)
+
+
+class GPUSpawner(GpuForm):
+    """A KubeSpawner whose users pick from the cluster's real GPUs."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._broker = self.gpu_runtime.broker
+        self._claim_id = ""
+        self._grant: Grant | None = None
+        self._model_keys: ModelKeys = ()
+        self._site_wide_keys: Collection[str] = ()
+
+    async def run_pre_spawn_hook(self) -> None:
+        """Every way in passes here: the form, a link, the REST API and replayed options."""
+        self._claim_id, self._grant = uuid.uuid4().hex, None
+        await maybe_future(super().run_pre_spawn_hook())
+        try:
+            request = parse_request(await self._gpu_options())
+        except MalformedRequest as error:
+            reach, snapshot = await self._gpu_reach(), self._broker.snapshot()
+            self._refuse(
+                refuse("malformed", str(error), reach.drafts(snapshot), snapshot, self._broker.config)
+            )
+        if request.count:
+            await self._admit(request)
+
+    async def _gpu_options(self) -> dict[str, Any]:
+        """A profile's options are saved beside ours, and one of them may well be called `gpu_type`."""
+        saved = self.user_options if isinstance(self.user_options, dict) else {}
+        options = {key: value for key, value in saved.items() if is_request_key(key)}
+        if options in ({}, Request().to_options()) or not (profiles := await profiles_of(self)):
+            return options
+        theirs = self._get_profile(saved.get("profile"), profiles).get("profile_options", {})
+        return {k: v for k, v in options.items() if k.removesuffix("--unlisted-choice") not in theirs}
+
+    async def _admit(self, request: Request) -> None:
+        broker, config = self._broker, self._broker.config
+        if self.gpu_runtime.is_misconfigured:
+            self._refuse(_MISCONFIGURED)
+        self._site_wide_keys = selected_labels(partial(getattr, self))  # no profile has been applied yet
+        await broker.first_list()
+
+        with_profile = self.rehearsal()
+        await with_profile.load_user_options()
+        pods: dict[ModelKeys, Manifest] = {}
+        demands: dict[ModelKeys, Demand] = {}
+        timeouts: dict[ModelKeys, int] = {}
+
+        def unrehearsed(snapshot: Snapshot) -> set[ModelKeys]:
+            return {config.model_keys(model, snapshot.models) for model in snapshot.models} - pods.keys()
+
+        # A loop, because a new model may turn up during any `await`.
+        while missing := unrehearsed(snapshot := broker.snapshot()):
+            for keys in missing:
+                twin = with_profile.rehearsal()
+                twin._apply_gpu_overrides(keys)
+                pods[keys] = self._without_own_request(await twin.get_pod_manifest())
+                demands[keys], timeouts[keys] = read_demand(pods[keys]["spec"]), twin.start_timeout
+            await broker.turn((request, demands))
+
+        # No `await` from the snapshot to the claim: of two users in a race, the second sees the first.
+        verdict = admit(request, lambda m: [demands[config.model_keys(m, snapshot.models)]], snapshot, config)
+        if isinstance(verdict, Refusal):
+            self._refuse(verdict)
+        assert verdict.gpu, "admission always names the kind"
+        self._grant, self._model_keys = verdict, config.model_keys(verdict.gpu.model, snapshot.models)
+        placed = place_on_gpu(pods[self._model_keys], verdict, config, self._claim_id)
+        broker.claim(self._claim_id, read_demand(placed["spec"]), (request, demands))
+        self.log.info("Granted to %s: %s", self._log_name, verdict.annotation)
+        # The hub reads this before KubeSpawner applies any override.
+        self._apply_overrides({"start_timeout": timeouts[self._model_keys]})
+
+    def _refuse(self, refusal: Refusal) -> NoReturn:
+        compat.exempt_from_failure_limit(self)
+        raise compat.refusal_error(refusal) from None
+
+    def _apply_gpu_overrides(self, model_keys: ModelKeys) -> None:
+        for overrides in self._broker.config.overrides(model_keys):
+            self._apply_overrides(overrides)
+
+    def _without_own_request(self, pod: Any) -> Manifest:
+        return withdraw_own_request(to_manifest(pod), self._broker.config, self._site_wide_keys)
+
+    async def load_user_options(self) -> None:
+        await super().load_user_options()
+        if self._grant:
+            self._apply_gpu_overrides(self._model_keys)
+
+    async def get_pod_manifest(self) -> Any:
+        pod = await super().get_pod_manifest()
+        if self.is_rehearsal:
+            return pod
+        config = self._broker.config
+        if self._grant:
+            write_back(pod, self._without_own_request(pod))
+        elif config.pod.override and own_gpu_resource(to_manifest(pod), config):
+            self._apply_gpu_overrides(())
+            pod = await super().get_pod_manifest()
+        # Without a grant, it is not known whether this is a CPU pod until the site's hook has had its say.
+        if self._grant or not self.modify_pod_hook:
+            self._place(pod)
+        return pod
+
+    async def _make_create_pod_request(self, pod: Any, request_timeout: float) -> Any:
+        """The only step after `modify_pod_hook`, which may have added a GPU or replaced what we set."""
+        placed = self._place(pod)
+        if not self._grant and own_gpu_resource(placed, self._broker.config):
+            self._broker.claim(self._claim_id, read_demand(placed["spec"]))
+        return await super()._make_create_pod_request(pod, request_timeout)
+
+    def _place(self, pod: Any) -> Manifest:
+        """Uses whatever is known of the cluster now, and never waits for more."""
+        manifest, config, snapshot = to_manifest(pod), self._broker.config, self._broker.snapshot()
+        grant = self._grant
+        if not grant and (resource := own_gpu_resource(manifest, config)):
+            grant = adopt(resource, read_demand(manifest["spec"]), snapshot, config)
+        if grant:
+            manifest = place_on_gpu(manifest, grant, config, self._claim_id)
+        elif not may_use_unmanaged_gpu(manifest):
+            manifest = place_on_cpu(manifest, config, snapshot.nodes or ())
+        write_back(pod, manifest)
+        return manifest
+
+    def run_post_stop_hook(self) -> Any:
+        self._broker.release(self._claim_id)
+        return super().run_post_stop_hook()

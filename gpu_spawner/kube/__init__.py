@@ -1,0 +1,1 @@
+"""The Kubernetes API. Objects are reduced to small records as they arrive."""

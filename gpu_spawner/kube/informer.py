@@ -1,0 +1,147 @@
+"""One list-and-watch that keeps a dict of records current, and knows when it is not."""
+
+import asyncio
+import json
+import logging
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Generic, TypeVar
+
+from gpu_spawner.kube.paging import PAGE_SIZE
+
+Record = TypeVar("Record")
+
+# A watch on a hung server looks like a quiet one. Asking the server to end each watch tells them apart.
+WATCH_SECONDS = 15
+GRACE_SECONDS = 5
+PAGE_SECONDS = 20
+LONGEST_RETRY_SECONDS = 15
+
+
+class _ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"{status} {message}")
+        self.status = status
+
+
+class Informer(Generic[Record]):
+    def __init__(
+        self,
+        what: str,
+        consequence: str,
+        request: Callable[..., Awaitable[Any]],
+        reduce: Callable[[dict[str, Any]], Record | None],
+        log: logging.Logger,
+        on_change: Callable[[str, Record | None, Record | None], None] = lambda key, old, new: None,
+    ) -> None:
+        """`request` is one of the async client's `list_*` methods. `consequence` goes in the log."""
+        self.records: dict[str, Record] = {}
+        self.has_listed = False
+        self.is_live = False
+        self.has_tried = asyncio.Event()
+        self._what, self._consequence, self._log = what, consequence, log
+        self._request, self._reduce, self._on_change = request, reduce, on_change
+        self._reported: str | None = None
+
+    async def run(self) -> None:
+        delay = 0.25
+        while True:
+            try:
+                version = await self._list()
+                while True:
+                    version = await self._watch(version)
+                    delay = 0.25
+            except Exception as error:
+                # 410: the version or the page token has expired, which is routine.
+                if not (isinstance(error, _ApiError) and error.status == 410):
+                    self._fail(error)
+                await asyncio.sleep(delay * random.uniform(0.8, 1))
+                delay = min(delay * 2, LONGEST_RETRY_SECONDS)
+
+    def _fail(self, error: Exception) -> None:
+        self.is_live = False
+        self.has_tried.set()
+        forbidden = isinstance(error, _ApiError) and error.status == 403
+        trouble = "lacks the permission to list and watch" if forbidden else "cannot read"
+        if trouble != self._reported:
+            self._reported = trouble
+            detail = str(error) or type(error).__name__
+            self._log.warning(
+                "gpu-spawner %s %s, so %s. (%s)", trouble, self._what, self._consequence, detail
+            )
+
+    @asynccontextmanager
+    async def _get(self, seconds: float, **parameters: object) -> AsyncIterator[Any]:
+        async with asyncio.timeout(seconds):
+            # Raw JSON: the client's model classes cost many times the parse itself.
+            response = await self._request(_preload_content=False, **parameters)
+            try:
+                if response.status != 200:
+                    raise _ApiError(response.status, response.reason)
+                yield response
+            finally:
+                response.release()
+
+    async def _list(self) -> str:
+        found: dict[str, Record | None] = {}
+        token = None
+        while True:
+            async with self._get(PAGE_SECONDS, limit=PAGE_SIZE, _continue=token) as response:
+                page = json.loads(await response.read())
+            found.update(map(self._read, page.get("items") or ()))
+            if not (token := page["metadata"].get("continue")):
+                break
+        for key in self.records.keys() | found.keys():
+            self._set(key, found.get(key))
+        self.has_listed = True
+        return str(page["metadata"]["resourceVersion"])
+
+    async def _watch(self, version: str) -> str:
+        async with self._get(
+            WATCH_SECONDS + GRACE_SECONDS,
+            watch=True,
+            resource_version=version,
+            allow_watch_bookmarks=True,
+            timeout_seconds=WATCH_SECONDS,
+        ) as response:
+            self.is_live = True
+            self.has_tried.set()
+            if self._reported:
+                self._reported = None
+                self._log.info("gpu-spawner can read %s again.", self._what)
+            unfinished = b""
+            async for chunk in response.content.iter_chunked(2**16):
+                *lines, unfinished = (unfinished + chunk).split(b"\n")
+                for line in filter(None, lines):
+                    version = self._apply(json.loads(line))
+                await asyncio.sleep(0)  # a backlog is read without waiting, and would hold the loop
+        await asyncio.sleep(0.05)  # a proxy that ends every watch at once must not make this spin
+        return version
+
+    def _apply(self, event: dict[str, Any]) -> str:
+        item = event["object"]
+        if event["type"] == "ERROR":
+            raise _ApiError(item.get("code", 500), item.get("message", ""))
+        if event["type"] != "BOOKMARK":
+            key, record = self._read(item)
+            self._set(key, None if event["type"] == "DELETED" else record)
+        return str(item["metadata"]["resourceVersion"])
+
+    def _read(self, item: dict[str, Any]) -> tuple[str, Record | None]:
+        metadata = item["metadata"]
+        try:
+            return metadata["uid"], self._reduce(item)
+        except Exception:
+            self._log.exception("gpu-spawner leaves out %s, one of the %s.", metadata["name"], self._what)
+            return metadata["uid"], None
+
+    def _set(self, key: str, new: Record | None) -> None:
+        old = self.records.get(key)
+        if new == old:
+            return
+        if new is None:
+            del self.records[key]
+        else:
+            self.records[key] = new
+        self._on_change(key, old, new)

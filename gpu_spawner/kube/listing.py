@@ -1,0 +1,72 @@
+"""One paged listing of a live cluster, for the command line."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import urllib3
+import yaml
+from kubernetes import client, config
+
+from gpu_spawner.kube.paging import PAGE_SIZE, UNFINISHED_PODS
+
+_TIMEOUTS = (5.0, 30.0)
+
+
+class ClusterError(Exception):
+    """The message is for the person at the command line."""
+
+
+class Forbidden(ClusterError):
+    pass
+
+
+class Cluster:
+    """The cluster that kubectl would talk to, or else the one that this pod runs in."""
+
+    def __init__(self, kubeconfig: str | None = None, context: str | None = None) -> None:
+        settings = client.Configuration()
+        path = kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"
+        has_file = any(Path(part).expanduser().is_file() for part in path.split(os.pathsep))
+        try:
+            if not (has_file or kubeconfig) and "KUBERNETES_SERVICE_HOST" in os.environ:
+                config.load_incluster_config(settings)
+            elif has_file:
+                config.load_kube_config(path, context, settings, persist_config=False)
+            else:
+                raise ClusterError(f"no kubeconfig at {path}: set KUBECONFIG, or use --from FILE")
+        except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
+            raise ClusterError(f"cannot use the kubeconfig {path}: {error}") from None
+        settings.retries = 0
+        self._host = settings.host
+        self._client = client.ApiClient(settings)
+
+    def nodes(self) -> Iterator[dict[str, Any]]:
+        return self._list("nodes", client.CoreV1Api(self._client).list_node)
+
+    def pods(self) -> Iterator[dict[str, Any]]:
+        request = client.CoreV1Api(self._client).list_pod_for_all_namespaces
+        return self._list("pods in all namespaces", request, field_selector=UNFINISHED_PODS)
+
+    def priority_classes(self) -> Iterator[dict[str, Any]]:
+        return self._list("priority classes", client.SchedulingV1Api(self._client).list_priority_class)
+
+    def _list(self, what: str, request: Callable[..., Any], **query: str) -> Iterator[dict[str, Any]]:
+        while True:
+            try:
+                response = request(
+                    limit=PAGE_SIZE, _preload_content=False, _request_timeout=_TIMEOUTS, **query
+                )
+                page = json.loads(response.data)
+            except client.ApiException as error:
+                kind = Forbidden if error.status == 403 else ClusterError
+                raise kind(f"cannot list {what} at {self._host}: {error.status} {error.reason}") from None
+            except (urllib3.exceptions.HTTPError, ValueError) as error:
+                reason = getattr(error, "reason", error)
+                raise ClusterError(f"cannot reach the cluster at {self._host}: {reason}") from None
+            yield from page.get("items") or ()
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["_continue"] = token

@@ -1,0 +1,154 @@
+"""Stands in for every node's kubelet: runs each bound pod's command as a local process.
+
+There are no images, volumes, restarts or isolation. A pod with no command is marked as running.
+"""
+
+import logging
+import os
+import queue
+import random
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+
+from gpu_spawner.sandbox.api import Api, ApiError, Object, path_of
+from gpu_spawner.sandbox.processes import Process, Processes
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Running:
+    pod: Object
+    process: Process | None
+    kill_at: float | None = None
+
+
+class NodeAgent:
+    def __init__(self, api: Api, processes: Processes) -> None:
+        self._api, self._processes = api, processes
+        self._pods: dict[str, _Running] = {}
+        self._events: queue.SimpleQueue[Object] = queue.SimpleQueue()
+        self._closing = threading.Event()
+        # Servers all listen on the same port, so each pod has an address of its own.
+        network = random.SystemRandom().randrange(100, 250)
+        self._addresses = (f"127.{network}.{c}.{d}" for c in _shuffled(256) for d in range(2, 250))
+        threading.Thread(target=self._watch, daemon=True).start()
+        self._worker = threading.Thread(target=self._work, daemon=True)
+        self._worker.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._worker.join()
+        for running in self._pods.values():
+            if running.process:
+                self._processes.stop(running.process, grace_seconds=5)  # lets Jupyter end its kernels
+
+    def _watch(self) -> None:
+        while not self._closing.wait(0.1):
+            with suppress(requests.RequestException, ApiError):
+                for event in self._api.watch("/api/v1/pods", fieldSelector="spec.nodeName!="):
+                    self._events.put(event)
+
+    def _work(self) -> None:
+        while not self._closing.is_set():
+            try:
+                with suppress(queue.Empty):
+                    self._handle(self._events.get(timeout=0.05))
+                self._reap()
+            except (ApiError, requests.RequestException) as error:
+                if getattr(error, "status", None) not in (404, 409):  # the pod is gone, or was replaced
+                    _log.warning("The node agent cannot update a pod: %s", error)
+
+    def _handle(self, event: Object) -> None:
+        if event["type"] == "ERROR":
+            return
+        pod = event["object"]
+        running = self._pods.get(pod["metadata"]["uid"])
+        if event["type"] == "DELETED" or "deletionTimestamp" in pod["metadata"]:
+            grace = 0 if event["type"] == "DELETED" else pod["metadata"].get("deletionGracePeriodSeconds", 0)
+            running = self._pods.setdefault(pod["metadata"]["uid"], _Running(pod, None))
+            if running.process and running.kill_at is None:
+                running.process.signal(signal.SIGTERM)
+            running.kill_at = min(running.kill_at or float("inf"), time.monotonic() + grace)
+        elif not running and pod["status"]["phase"] == "Pending":
+            self._start(pod)
+
+    def _start(self, pod: Object) -> None:
+        metadata, container = pod["metadata"], pod["spec"]["containers"][0]
+        running = self._pods[metadata["uid"]] = _Running(pod, None)
+        address = next(self._addresses)
+        if command := [*container.get("command", ()), *container.get("args", ())]:
+            name = f"pod-{metadata['namespace']}-{metadata['name']}"
+            home = self._processes.folder / "homes" / name
+            home.mkdir(parents=True, exist_ok=True)
+            try:
+                running.process = self._processes.start(name, command, _environment(pod, address, home), home)
+            except OSError as error:
+                self._report(pod, "Failed", {"terminated": {"exitCode": 127, "message": str(error)}})
+                return
+        started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        self._report(pod, "Running", {"running": {"startedAt": started}}, podIP=address)
+
+    def _reap(self) -> None:
+        for uid, running in list(self._pods.items()):
+            process = running.process
+            if running.kill_at is not None:
+                if process and process.popen.poll() is None and time.monotonic() < running.kill_at:
+                    continue
+                if process:
+                    self._processes.stop(process)
+                del self._pods[uid]
+                self._api.delete(path_of(running.pod), preconditions={"uid": uid})
+            elif process and (code := process.popen.poll()) is not None:
+                self._processes.stop(process)
+                running.process = None
+                state = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
+                self._report(running.pod, "Failed" if code else "Succeeded", state)
+
+    def _report(self, pod: Object, phase: str, state: Object, **fields: str) -> None:
+        ready = phase == "Running"
+        containers = [
+            {
+                "name": c["name"],
+                "image": c["image"],
+                "imageID": "",
+                "restartCount": 0,
+                "ready": ready,
+                "state": state,
+            }
+            for c in pod["spec"]["containers"]
+        ]
+        status = {"phase": phase, "containerStatuses": containers, **fields}
+        self._api.patch(
+            f"{path_of(pod)}/status", {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
+        )
+
+
+def _shuffled(count: int) -> list[int]:
+    return random.SystemRandom().sample(range(count), count)
+
+
+def _environment(pod: Object, address: str, home: Path) -> dict[str, str]:
+    own = {item["name"]: item.get("value", "") for item in pod["spec"]["containers"][0].get("env", ())}
+    environment = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "LANG": "C.UTF-8",
+        **own,
+        "HOME": str(home),
+        "POD_IP": address,
+        "GPU_SPAWNER_SIMULATED": "true",
+    }
+    # In a real pod "all interfaces" is the pod's own address. Here it would be the whole machine.
+    if url := own.get("JUPYTERHUB_SERVICE_URL"):
+        parts = urlsplit(url)
+        environment["JUPYTERHUB_SERVICE_URL"] = parts._replace(netloc=f"{address}:{parts.port}").geturl()
+    return environment

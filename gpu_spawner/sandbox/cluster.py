@@ -1,0 +1,55 @@
+"""The sandbox as a whole."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from gpu_spawner.sandbox import objects
+from gpu_spawner.sandbox.agent import NodeAgent
+from gpu_spawner.sandbox.api import Object, path_of
+from gpu_spawner.sandbox.control_plane import ControlPlane
+from gpu_spawner.sandbox.processes import Processes
+from gpu_spawner.sandbox.programs import install_programs
+
+HUB_NAMESPACE = "jupyterhub"
+# What Zero to JupyterHub gives the hub in its own namespace.
+_STOCK_RULES = [
+    objects.rule("pods persistentvolumeclaims secrets services", "get watch list create delete"),
+    objects.rule("events", "get watch list"),
+]
+GPU_RULES = [
+    objects.rule("nodes pods", "list watch"),
+    objects.rule("priorityclasses", "list watch", "scheduling.k8s.io"),
+]
+
+
+class Sandbox:
+    """A running cluster with no nodes yet, for as long as the `with` block lasts."""
+
+    def __enter__(self) -> Self:
+        self.programs = install_programs()
+        with ExitStack() as stack:
+            self.processes = Processes()
+            stack.callback(self.processes.close)
+            self.control_plane = ControlPlane(self.processes, self.programs)
+            self.api = self.control_plane.api
+            stack.callback(NodeAgent(self.api, self.processes).close)
+            self.create(objects.namespace(HUB_NAMESPACE))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def create(self, *items: Object) -> None:
+        for item in items:
+            self.api.create(item)
+
+    def hub_account(self, name: str, cluster_rules: list[Object]) -> Path:
+        """The kubeconfig of a new account with a stock hub's permissions, and these across the cluster."""
+        metadata = {"name": name, "namespace": HUB_NAMESPACE}
+        account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}
+        self.create(account, *objects.role_for(account, _STOCK_RULES, cluster_wide=False))
+        self.create(*objects.role_for(account, cluster_rules, cluster_wide=True))
+        issued = self.api.post(f"{path_of(account)}/token", {"spec": {"expirationSeconds": 365 * 86400}})
+        return self.control_plane.write_kubeconfig(name, issued["status"]["token"])

@@ -1,0 +1,62 @@
+"""What the demo is made of."""
+
+from gpu_spawner.sandbox.api import Object
+from gpu_spawner.sandbox.objects import namespace, node, nvidia_node, pod
+
+_A100 = ("NVIDIA-A100-SXM4-40GB", 40960)
+_SERVER_TAINT = ["nvidia-gpu=server:NoSchedule"]
+
+_HUB_CONFIG = """\
+import gpu_spawner
+
+c.JupyterHub.allow_named_servers = True
+c.JupyterHub.template_vars = {
+    "announcement": "Demo: JupyterHub and Kubernetes are real. The nodes and their GPUs are simulated."
+}
+c.KubeSpawner.default_url = "/lab"
+c.KubeSpawner.http_timeout = 120
+c.KubeSpawner.delete_grace_period = 5
+c.KubeSpawner.profile_list = [
+    {
+        "display_name": "Small",
+        "description": "1 CPU, 4 GB of memory",
+        "kubespawner_override": {"cpu_guarantee": 1, "mem_guarantee": "4G"},
+    },
+    {
+        "display_name": "Large",
+        "description": "8 CPUs, 32 GB of memory",
+        "kubespawner_override": {"cpu_guarantee": 8, "mem_guarantee": "32G"},
+    },
+]
+c.GPUSpawner.gpu_config = {
+    "tolerate": ["nvidia-gpu=server:NoSchedule"],
+    "models": {"A100": {"description": "For training"}, "T4": {"description": "For inference and courses"}},
+    "pod": {"shm_size": "2Gi"},
+}
+gpu_spawner.configure(c)
+"""
+
+
+def hub_config(password: str | None) -> str:
+    return (f"c.DummyAuthenticator.password = {password!a}\n" if password else "") + _HUB_CONFIG
+
+
+def cluster_objects() -> list[Object]:
+    return [
+        node("cpu-1"),
+        node("cpu-2"),
+        nvidia_node("a100-1", *_A100, cards=4),
+        nvidia_node("a100-2", *_A100, cards=4),
+        nvidia_node("a100-time-sliced", *_A100, replicas=8),
+        nvidia_node("a100-mig", *_A100, slices={"1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}),
+        nvidia_node("v100-1", "Tesla-V100-SXM2-16GB", 16384, cards=2, taints=_SERVER_TAINT),
+        nvidia_node("v100-2", "Tesla-V100-SXM2-16GB", 16384, cards=2, taints=_SERVER_TAINT),
+        nvidia_node("rtx-3070", "NVIDIA-GeForce-RTX-3070", 8192, replicas=8, taints=_SERVER_TAINT),
+        nvidia_node("t4-1", "Tesla-T4", 15360),
+        nvidia_node("t4-2", "Tesla-T4", 15360),
+        namespace("training"),
+        pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
+        pod("evaluate", "training", "a100-time-sliced", {"nvidia.com/gpu": 1}),
+        pod("embed", "training", "a100-mig", {"nvidia.com/mig-3g.20gb": 1}),
+        pod("sweep", "training", "v100-1", {"nvidia.com/gpu": 2}),
+    ]
