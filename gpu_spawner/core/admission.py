@@ -195,7 +195,7 @@ def _fitting(request: Request, suitable: list[Spot], snapshot: Snapshot) -> list
         total = sum(spot.supply.units for spot in suitable)
         if most := max(map(free, suitable)):
             cause = (
-                f"{request.count} {what} GPUs are not free on one node: the rest are in use, leaving {most}."
+                f"No node has {request.count} {what} GPUs free: the most is {most}, and the rest are in use."
             )
         elif total == 1:
             cause = f"The only {what} GPU is in use."

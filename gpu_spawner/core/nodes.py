@@ -42,8 +42,9 @@ class Node:
 def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) -> Node:
     metadata, spec, status = (manifest.get(part) or {} for part in ("metadata", "spec", "status"))
     labels = {sys.intern(str(key)): _text(value) for key, value in (metadata.get("labels") or {}).items()}
+    name = _text(metadata["name"])
     taints = tuple(
-        Taint(taint["key"], _text(taint.get("value")), taint.get("effect") or "NoSchedule")
+        Taint(_text(taint["key"]), _text(taint.get("value")), _text(taint.get("effect")) or "NoSchedule")
         for taint in spec.get("taints") or ()
     )
     allocatable = parse_amounts(status.get("allocatable"))
@@ -51,9 +52,9 @@ def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) ->
     supplies = tuple(discover(labels, allocatable, site_resources, split=hami))
 
     capacity = parse_amounts(status.get("capacity"))
-    installed = any(n > 0 and hardware.is_gpu_resource(name, site_resources) for name, n in capacity.items())
+    installed = any(n > 0 and hardware.is_gpu_resource(key, site_resources) for key, n in capacity.items())
     if not (supplies or installed or is_labelled_as_gpu_node(labels)):
-        return Node(metadata["name"], {}, taints, {}, (), has_gpus=False, trouble=None)
+        return Node(name, {}, taints, {}, (), has_gpus=False, trouble=None)
 
     ready = any(
         condition.get("type") == "Ready" and _text(condition.get("status")).lower() == "true"
@@ -70,7 +71,7 @@ def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) ->
         trouble, supplies = "has a MIG layout that the device plugin rejects (MIG-INVALID)", ()
     elif not supplies:
         trouble = "has no healthy GPU" if installed else "advertises no GPU resource that is known here"
-    return Node(metadata["name"], labels, taints, allocatable, supplies, has_gpus=True, trouble=trouble)
+    return Node(name, labels, taints, allocatable, supplies, has_gpus=True, trouble=trouble)
 
 
 def is_labelled_as_gpu_node(labels: Mapping[str, str]) -> bool:

@@ -86,7 +86,7 @@ def place_on_gpu(pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str) 
             shared = _SHARED_ENVIRONMENT if grant.shared else {}
             _set_environment(container, {_VISIBLE_DEVICES: None, **shared, **grant.environment})
             _mount_shm(spec, container, config.pod.shm_size)
-        elif not any(variable["name"] == _VISIBLE_DEVICES for variable in container.get("env") or ()):
+        else:
             _set_environment(container, {_VISIBLE_DEVICES: "void"})
 
     metadata = _part(pod, "metadata")

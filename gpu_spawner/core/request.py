@@ -94,7 +94,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "gpu_model": _text,
     "gpu_mode": _mode,
     "gpu_mig_profile": _profile,
-    "gpu_min_memory_gb": _number,
+    "gpu_min_memory_gb": lambda key, value: _number(key, value) or None,
     "gpu_wait": _flag,
 }
 REQUEST_KEYS = frozenset(_READERS)

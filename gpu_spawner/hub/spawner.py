@@ -1,7 +1,9 @@
 """The spawner's second half: judging the request, and writing the verdict into the pod."""
 
+import asyncio
 import uuid
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -52,7 +54,7 @@ class GPUSpawner(GpuForm):
             request = parse_request(await self._gpu_options())
         except MalformedRequest as error:
             reach, snapshot = await self._gpu_reach(), self._broker.snapshot()
-            self._refuse(
+            await self._refuse(
                 refuse("malformed", str(error), reach.drafts(snapshot), snapshot, self._broker.config)
             )
         if request.count:
@@ -70,7 +72,7 @@ class GPUSpawner(GpuForm):
     async def _admit(self, request: Request) -> None:
         broker, config = self._broker, self._broker.config
         if self.gpu_runtime.is_misconfigured:
-            self._refuse(_MISCONFIGURED)
+            await self._refuse(_MISCONFIGURED)
         self._site_wide_keys = selected_labels(partial(getattr, self))  # no profile has been applied yet
         await broker.first_list()
 
@@ -95,7 +97,7 @@ class GPUSpawner(GpuForm):
         # No `await` from the snapshot to the claim: of two users in a race, the second sees the first.
         verdict = admit(request, lambda m: [demands[config.model_keys(m, snapshot.models)]], snapshot, config)
         if isinstance(verdict, Refusal):
-            self._refuse(verdict)
+            await self._refuse(verdict)
         assert verdict.gpu, "admission always names the kind"
         self._grant, self._model_keys = verdict, config.model_keys(verdict.gpu.model, snapshot.models)
         placed = place_on_gpu(pods[self._model_keys], verdict, config, self._claim_id)
@@ -104,9 +106,18 @@ class GPUSpawner(GpuForm):
         # The hub reads this before KubeSpawner applies any override.
         self._apply_overrides({"start_timeout": timeouts[self._model_keys]})
 
-    def _refuse(self, refusal: Refusal) -> NoReturn:
+    async def _refuse(self, refusal: Refusal) -> NoReturn:
+        # The hub polls as it cleans up, and meanwhile its progress route answers "not starting" instead of
+        # with the refusal. Only the first poll has to wait, for KubeSpawner's pod list: get that done here.
+        with suppress(Exception):
+            await self.poll()
         compat.exempt_from_failure_limit(self)
         raise compat.refusal_error(refusal) from None
+
+    async def _start_reflector(self, *args: Any, **kwargs: Any) -> Any:
+        """A refusal cancels `progress` at once. If that was starting the events reflector, which all spawners
+        share, KubeSpawner would leave it half started, and every later spawn would wait for it in vain."""
+        return await asyncio.shield(super()._start_reflector(*args, **kwargs))
 
     def _apply_gpu_overrides(self, model_keys: ModelKeys) -> None:
         for overrides in self._broker.config.overrides(model_keys):

@@ -1,0 +1,25 @@
+# What the hub needs beyond KubeSpawner's own permissions. Change the subject to your hub's service account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-spawner
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods] # with `watch: namespace`, leave out pods
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpu-spawner
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-spawner
+subjects:
+  - kind: ServiceAccount
+    name: hub
+    namespace: jupyterhub

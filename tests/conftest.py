@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+from gpu_spawner.sandbox import objects
+from gpu_spawner.sandbox.cluster import Sandbox
+from tests.support.cluster import OTHER_NAMESPACE, Cluster
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    with Sandbox() as running:
+        running.create(objects.namespace(OTHER_NAMESPACE))
+        yield running
+
+
+@pytest.fixture
+def cluster(sandbox):
+    """The sandbox, emptied after the test."""
+    cluster = Cluster(sandbox)
+    yield cluster
+    cluster.empty()

@@ -1,0 +1,157 @@
+import copy
+
+import pytest
+
+from gpu_spawner.core.config import parse_config
+from gpu_spawner.core.placement import may_use_unmanaged_gpu, place_on_cpu, place_on_gpu, withdraw_own_request
+from gpu_spawner.core.pods import read_demand
+from gpu_spawner.sandbox.objects import node
+from tests.support.nodes import GPU, a100, t4
+from tests.support.pods import assert_no_gpu, env, limits, tolerated
+from tests.support.world import World, user_pod
+
+PRODUCT = f"{GPU}.product"
+DEFAULTS = parse_config({})
+
+
+def requiring(*terms):
+    required = {"nodeSelectorTerms": [{"matchExpressions": list(term)} for term in terms]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+
+
+def among(key, *values):
+    return {"key": key, "operator": "In", "values": list(values)}
+
+
+def reached(pod, world):
+    return {node.name for node in world.snapshot.gpu_nodes if read_demand(pod["spec"]).may_run_on(node)}
+
+
+def on_gpu(pod, world, **options):
+    before = copy.deepcopy(pod)
+    grant = world.ask(**options)
+    placed = place_on_gpu(pod, grant, world.config, "claim")
+    assert pod == before
+    assert place_on_gpu(placed, grant, world.config, "claim") == placed
+    return placed
+
+
+def on_cpu(pod, world):
+    placed = place_on_cpu(pod, world.config, world.snapshot.nodes)
+    assert place_on_cpu(placed, world.config, world.snapshot.nodes) == placed
+    return placed
+
+
+def test_the_pins_narrow_every_one_of_the_sites_terms():
+    eks = {"node.kubernetes.io/instance-type": "g4dn.xlarge"}
+    nodes = [
+        made
+        for zone in "abc"
+        for made in (
+            t4(f"t4-{zone}", labels={"zone": zone}),
+            node(f"eks-{zone}", {GPU: 1}, {"zone": zone, **eks}),
+            t4(f"shared-{zone}", replicas=2, labels={"zone": zone}),
+            a100(f"a100-{zone}", labels={"zone": zone}),
+        )
+    ]
+    pod = user_pod(affinity=requiring([among("zone", "a")], [among("zone", "b")], []))
+    world = World(*nodes, pod=pod)
+    assert reached(on_gpu(pod, world, model="t4"), world) == {"t4-a", "t4-b", "eks-a", "eks-b"}
+
+
+def test_only_the_first_container_gets_the_gpu_and_sees_it():
+    pod = user_pod(initContainers=[{"name": "init"}])
+    pod["spec"]["containers"][0]["env"] = [
+        {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
+        {"name": "TF_FORCE_GPU_ALLOW_GROWTH", "value": "false"},
+    ]
+    pod["spec"]["containers"].append(
+        {"name": "sidecar", "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}
+    )
+    placed = on_gpu(pod, World(t4(replicas=2)), count=1)
+
+    assert limits(placed) == {GPU: "1"}
+    assert env(placed) == {
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "GPU_SPAWNER_MODEL": "T4",
+        "GPU_SPAWNER_MODE": "shared",
+        "GPU_SPAWNER_MEMORY_GB": "16",
+        "GPU_SPAWNER_SHARED": "true",
+        "GPU_SPAWNER_RESOURCE": GPU,
+        "GPU_SPAWNER_COUNT": "1",
+    }
+    assert env(placed, 1) == {"NVIDIA_VISIBLE_DEVICES": "void"}
+    assert placed["spec"]["initContainers"][0]["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+
+
+@pytest.mark.parametrize(
+    ("sites", "size", "expected"),
+    [
+        (None, None, {"medium": "Memory"}),
+        ({}, None, {"medium": "Memory"}),
+        ({"medium": "Memory", "sizeLimit": "1Gi"}, None, {"medium": "Memory", "sizeLimit": "1Gi"}),
+        ({"medium": "Memory", "sizeLimit": "1Gi"}, "8Gi", {"medium": "Memory", "sizeLimit": "8Gi"}),
+    ],
+)
+def test_dev_shm_is_mounted_once_and_backed_by_memory(sites, size, expected):
+    pod = user_pod()
+    if sites is not None:
+        pod["spec"]["volumes"] = [{"name": "shm", "emptyDir": sites}]
+        pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "shm", "mountPath": "/dev/shm/"}]
+    spec = on_gpu(pod, World(t4(), config={"pod": {"shm_size": size}}), count=1)["spec"]
+    (mount,) = spec["containers"][0]["volumeMounts"]
+    assert [volume["emptyDir"] for volume in spec["volumes"] if volume["name"] == mount["name"]] == [expected]
+
+
+def test_a_cpu_pod_loses_gpu_tolerations_and_keeps_the_rest():
+    keys = [GPU, "amd.com/gpu", "nvidia.com/mig-1g.5gb", "sku", "example.org/l4", "listed", "spot"]
+    pod = user_pod({GPU: 0}, tolerations=[{"key": key, "operator": "Exists"} for key in keys])
+    config = {"tolerate": ["listed=x:NoSchedule"], "resources": {"example.org/l4": "L4"}}
+    assert_no_gpu(on_cpu(pod, World(config=config)), tolerates=["spot"])
+    assert tolerated(on_cpu(pod, World(config={**config, "keep_cpu_tolerations": True}))) == set(keys)
+
+
+def test_tolerating_everything_is_narrowed_to_the_taints_that_are_not_about_gpus():
+    world = World(
+        t4(), node("cpu", taints=["dedicated=user:NoSchedule", "node.kubernetes.io/unschedulable:NoSchedule"])
+    )
+    assert_no_gpu(on_cpu(user_pod(tolerations=[{"operator": "Exists"}]), world), tolerates=["dedicated"])
+
+
+def test_the_sites_preferences_stay_and_ours_goes_when_the_pod_gets_a_gpu():
+    key = "preferredDuringSchedulingIgnoredDuringExecution"
+    own = [{"weight": 5, "preference": {"matchExpressions": [among("zone", "a")]}}]
+    world = World(t4())
+    cpu = on_cpu(user_pod(affinity={"nodeAffinity": {key: own}}), world)
+    assert [term["weight"] for term in cpu["spec"]["affinity"]["nodeAffinity"][key]] == [5, 100]
+    assert on_gpu(cpu, world, count=1)["spec"]["affinity"]["nodeAffinity"][key] == own
+
+
+@pytest.mark.parametrize(
+    ("requests", "spec", "site_wide", "expected"),
+    [
+        ({GPU: 1}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [], {"t4", "a100"}),
+        ({GPU: 1}, {"affinity": requiring([among(PRODUCT, "Tesla-T4")])}, [], {"t4", "a100"}),
+        ({GPU: 1}, {"affinity": requiring([among(PRODUCT, "Tesla-T4"), among("zone", "a")])}, [], {"a100"}),
+        ({GPU: 1}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [PRODUCT], {"t4"}),
+        ({}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [], {"t4"}),
+    ],
+)
+def test_withdrawing_a_profiles_request_keeps_the_sites_restrictions(requests, spec, site_wide, expected):
+    pod = withdraw_own_request(user_pod(requests, **spec), DEFAULTS, site_wide)
+    assert pod["spec"]["containers"][0]["resources"]["requests"] == {}
+    assert reached(pod, World(t4(taints=[]), a100(taints=[], labels={"zone": "a"}))) == expected
+
+
+@pytest.mark.parametrize(
+    ("pod", "expected"),
+    [
+        (user_pod({"volcano.sh/vgpu-number": 1}), True),
+        (user_pod({"nvidia.com/a100": 1}), True),
+        (user_pod(resourceClaims=[{"name": "gpu"}]), True),
+        (user_pod({"nvidia.com/mlnxnics": 1, "cpu": 1}), False),
+    ],
+)
+def test_gpus_asked_for_in_other_ways_are_recognised(pod, expected):
+    assert may_use_unmanaged_gpu(pod) == expected

@@ -1,0 +1,226 @@
+"""The selector in Chromium, above fancy-profiles, under a Content-Security-Policy."""
+
+import pytest
+from playwright.sync_api import expect
+
+from gpu_spawner.sandbox.objects import node
+from tests.support.browser import chromium, log_in
+from tests.support.cluster import eventually
+from tests.support.nodes import GPU, a100, t4, v100
+from tests.support.pods import assert_no_gpu, env, limits
+
+CONFIG = """
+import jupyterhub_fancy_profiles
+c.KubeSpawner.profile_list = [
+    {"display_name": name, "description": "A size", "kubespawner_override": {"environment": {"SIZE": name}}}
+    for name in ("Small", "Large")
+]
+jupyterhub_fancy_profiles.setup_ui(c)
+gpu_spawner.configure(c)
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def open_form(browser, hub, cluster):
+    cluster.add(
+        node("cpu"),
+        a100("whole"),
+        a100("sliced", 1, replicas=8),
+        a100("mig", slices={"1g.5gb": 2, "2g.10gb": 1, "3g.20gb": 1}),
+        t4(replicas=4),
+        v100(),
+    )
+    cluster.hold("whole", {GPU: 1}, "one")
+    cluster.hold("mig", {"nvidia.com/mig-1g.5gb": 2}, "small-slices")
+    cluster.hold("v100", {GPU: 2}, "both")
+    hub.catch_up()
+    pages = []
+
+    def open_form(name=None, **context):
+        user = hub.user(name)
+        pages.append(log_in(browser, hub.url, user.name, **context))
+        return user, pages[-1]
+
+    yield open_form
+    for page in pages:
+        page.context.close()
+
+
+def radio(page, name):
+    return page.get_by_role("radio", name=name)
+
+
+def posted(page):
+    fields = page.evaluate("Object.fromEntries(new FormData(document.getElementById('spawn_form')))")
+    return {key: value for key, value in fields.items() if key.startswith("gpu_") and value}
+
+
+def enabled_options(page, label):
+    return page.get_by_label(label).locator("option:enabled").all_text_contents()
+
+
+def start(page, user):
+    page.get_by_role("button", name="Start").first.click()
+    eventually(lambda: user.pod is not None)
+    assert user.outcome() is None
+    return user.pod
+
+
+def test_untouched_it_asks_for_no_gpu(open_form):
+    user, page = open_form()
+    expect(radio(page, "No GPU")).to_be_checked()
+    assert posted(page) == {"gpu_count": "0"}
+    expect(radio(page, "Small")).to_be_checked()
+    assert page.errors == []
+    assert_no_gpu(start(page, user))
+
+
+def test_picking_two_a100s_and_a_profile(open_form):
+    user, page = open_form()
+    radio(page, "A100").check()
+    page.get_by_label("Number of GPUs").select_option("2")
+    radio(page, "Large").check()
+    pod = start(page, user)
+    assert (pod["spec"]["nodeName"], limits(pod), env(pod)["SIZE"]) == ("whole", {GPU: "2"}, "Large")
+
+
+def test_only_valid_combinations_can_be_picked(open_form):
+    _, page = open_form()
+    expect(radio(page, "V100")).to_be_disabled()
+
+    radio(page, "A100").check()
+    assert enabled_options(page, "Number of GPUs") == ["1", "2", "3"]
+    page.get_by_label("Number of GPUs").select_option("3")
+    page.check("#gpu-mode-mig")
+    assert enabled_options(page, "Slice size") == ["2g.10gb · 10 GB", "3g.20gb · 20 GB"]
+    assert posted(page) == {
+        "gpu_model": "A100-SXM4-40GB",
+        "gpu_mode": "mig",
+        "gpu_mig_profile": "2g.10gb",
+        "gpu_count": "1",
+    }
+
+    radio(page, "T4").check()
+    assert posted(page) == {"gpu_model": "T4", "gpu_mode": "shared", "gpu_count": "1"}
+    expect(page.locator("#gpu-mode-exclusive")).to_be_hidden()
+    expect(page.locator("#gpu-mode-shared")).to_have_accessible_description(
+        "A time-slice takes turns with other users and has no memory of its own: they can use it up."
+    )
+
+    radio(page, "No GPU").check()
+    assert posted(page) == {"gpu_count": "0"}
+
+
+def test_counts_refresh_and_never_change_the_choice(open_form, cluster):
+    _, page = open_form()
+    radio(page, "A100").check()
+    page.get_by_label("Number of GPUs").select_option("3")
+    radio(page, "A100").focus()
+    choice = posted(page)
+
+    job = cluster.hold("whole", {GPU: 3}, "rest")
+    cluster.api.delete("/api/v1/namespaces/elsewhere/pods/both")
+    cluster.add(node("new", {"amd.com/gpu": 1}, {"amd.com/gpu.product-name": "AMD_Instinct_MI210"}))
+    expect(page.get_by_role("status")).to_contain_text("no longer free")
+    expect(radio(page, "V100")).to_be_enabled()
+    expect(radio(page, "MI210")).to_be_enabled()
+    expect(page.locator("#gpu-models")).to_contain_text("0 of 4 free")
+    expect(radio(page, "A100")).to_be_focused()
+    assert posted(page) == choice
+
+    cluster.api.delete(job)
+    expect(page.get_by_role("status")).to_have_text("")
+    for name in ("whole", "sliced", "mig", "new"):
+        cluster.api.delete(f"/api/v1/nodes/{name}")
+    expect(radio(page, "MI210")).to_have_count(0)
+    expect(page.get_by_role("status")).to_contain_text("no longer free")
+    assert posted(page) == choice
+    assert page.errors == []
+
+
+def test_an_admin_starting_someone_elses_server_gets_fresh_counts(open_form, hub, cluster):
+    _, page = open_form("admin")
+    page.goto(f"{hub.url}/spawn/{hub.user().name}/named")
+    cluster.hold("t4", {GPU: 1}, "share")
+    expect(radio(page, "T4")).to_have_accessible_name(
+        "NVIDIA T4 Shared, time-sliced · 16 GB for all its users 3 of 4 free"
+    )
+
+
+def test_by_keyboard(open_form):
+    _, page = open_form()
+    radio(page, "No GPU").focus()
+    for key in ("ArrowDown", "Tab", "Tab", "ArrowDown"):
+        page.keyboard.press(key)
+    assert posted(page) == {"gpu_model": "A100-SXM4-40GB", "gpu_mode": "exclusive", "gpu_count": "2"}
+
+
+def test_without_javascript(open_form):
+    user, page = open_form(java_script_enabled=False)
+
+    def ask(count):
+        radio(page, "T4").check()
+        page.get_by_label("Number of GPUs").select_option(count)
+        page.get_by_role("button", name="Start").click()
+
+    ask("2")
+    expect(page.locator("body")).to_contain_text("gpu_count is 2, but one server can have at most 1")
+    page.goto(f"{user.hub.url}/spawn")
+    ask("1")
+    eventually(lambda: user.pod is not None)
+    assert user.outcome() is None
+    assert user.pod["spec"]["nodeName"] == "t4"
+
+
+def test_under_a_policy_that_forbids_inline_code(open_form, hub):
+    _, page = open_form()
+
+    def forbid(route):
+        response = route.fetch()
+        route.fulfill(
+            response=response, headers={**response.headers, "content-security-policy": "default-src 'self'"}
+        )
+
+    page.route("**/spawn", forbid)
+    page.reload()
+    assert page.evaluate("window.jhdata") is None  # the hub's own inline script was blocked
+    radio(page, "T4").check()
+    assert posted(page) == {"gpu_model": "T4", "gpu_mode": "shared", "gpu_count": "1"}
+    with page.expect_response("**/api/gpu/selector*") as refresh:
+        pass
+    assert refresh.value.ok
+
+
+CONTRAST = """(element) => {
+  const parse = (colour) => colour.match(/[\\d.]+/g).map(Number);
+  let parent = element, back;
+  while ((back = parse(getComputedStyle(parent).backgroundColor))[3] === 0) parent = parent.parentElement;
+  const [r, g, b, alpha = 1] = parse(getComputedStyle(element).color);
+  const light = (rgb) => rgb.slice(0, 3).map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4)
+    .reduce((sum, v, i) => sum + v * [0.2126, 0.7152, 0.0722][i], 0.05);
+  const pair = [light([r, g, b].map((v, i) => v * alpha + back[i] * (1 - alpha))), light(back)];
+  return Math.max(...pair) / Math.min(...pair);
+}"""
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_legible_on_a_phone(open_form, theme):
+    _, page = open_form(color_scheme=theme, viewport={"width": 320, "height": 640})
+    radio(page, "A100").check()
+    expect(page.locator("html")).to_have_attribute("data-bs-theme", theme)
+    assert page.locator("#gpu-selector").evaluate("(e) => e.scrollWidth <= e.clientWidth")
+    for text in page.locator("#gpu-selector :is(span, label, legend, p, .small):visible").all():
+        assert text.evaluate(CONTRAST) >= 4.5, text.inner_text()
+    # Bootstrap floats a legend, which can push the first radio button to the far side of the page.
+    assert (
+        len(
+            {page.locator(f"#gpu-mode-{mode}").bounding_box()["x"] for mode in ("exclusive", "shared", "mig")}
+        )
+        == 1
+    )

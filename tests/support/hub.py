@@ -1,0 +1,182 @@
+"""A real hub on the sandbox, as its users and its admin see it."""
+
+import html
+import itertools
+import json
+import re
+import secrets
+import sys
+from contextlib import contextmanager
+
+import requests
+
+from gpu_spawner.sandbox.cluster import GPU_RULES
+from gpu_spawner.sandbox.hub import Hub
+from gpu_spawner.sandbox.objects import nvidia_node
+from tests.support.cluster import Cluster, eventually
+
+_numbers = itertools.count()
+ADMIN_TOKEN = secrets.token_hex()
+
+# Zero to JupyterHub's settings, and a server that starts much faster than JupyterLab.
+BASE = f"""
+import gpu_spawner
+c.JupyterHub.tornado_settings = {{"slow_spawn_timeout": 0}}
+c.Spawner.consecutive_failure_limit = 5
+c.JupyterHub.allow_named_servers = True
+c.JupyterHub.services = [{{"name": "tests", "api_token": {ADMIN_TOKEN!r}}}]
+c.JupyterHub.load_roles = [{{
+    "name": "tests", "services": ["tests"], "scopes": ["admin:users", "admin:servers", "tokens"]
+}}]
+c.Authenticator.admin_users = {{"admin"}}
+c.KubeSpawner.start_timeout = 60
+c.KubeSpawner.cmd = ["sh", "-c", 'exec {sys.executable} -S -m http.server --bind "$POD_IP" 8888']
+"""
+
+
+def new_hub(sandbox, config, rules=GPU_RULES, kubeconfig=None):
+    name = f"hub-{next(_numbers)}"
+    return Hub(sandbox, name, kubeconfig or sandbox.hub_account(name, rules), BASE + config)
+
+
+@contextmanager
+def running_hub(sandbox, config, rules=GPU_RULES, base_url="/", kubeconfig=None):
+    hub = new_hub(sandbox, f"c.JupyterHub.bind_url += {base_url!r}\n{config}", rules, kubeconfig)
+    try:
+        hub.start(base_url)
+        yield HubClient(hub, Cluster(sandbox), base_url)
+    finally:
+        hub.stop()
+
+
+def new_session():
+    session = requests.Session()
+    session.trust_env = False
+    return session
+
+
+class HubClient:
+    def __init__(self, hub, cluster, base_url):
+        self.hub, self.cluster, self.url = hub, cluster, f"{hub.url}{base_url}hub"
+
+    @property
+    def log(self):
+        return self.hub.process.log.read_text()
+
+    def api(self, method, path, token=ADMIN_TOKEN, **options):
+        with new_session() as session:
+            headers = {"Authorization": f"token {token}"} if token else {}
+            return session.request(method, f"{self.url}/api{path}", headers=headers, timeout=90, **options)
+
+    def user(self, name=None):
+        name = name or f"user{next(_numbers)}"
+        self.api("POST", f"/users/{name}")
+        return User(self, name)
+
+    def offers(self, token=ADMIN_TOKEN):
+        response = self.api("GET", "/gpu/offers", token)
+        assert response.status_code == 200, response.text
+        return response.json()["offers"]
+
+    def expect_free(self, expected, token=ADMIN_TOKEN):
+        """Waits until the free counts, by model and then by MIG profile or mode, are just these."""
+
+        def check():
+            found = {}
+            for offer in self.offers(token):
+                key = " ".join((offer["model"], offer["mig_profile"] or offer["mode"]))
+                found[key.removesuffix(" exclusive")] = offer["free"]
+            assert found == expected
+
+        eventually(check)
+
+    def catch_up(self):
+        """Waits until the hub has seen every change so far: watches deliver changes in order."""
+        marker = Cluster(self.cluster.sandbox)
+        marker.add(nvidia_node("marker", "Marker", 1024, labels={"pool": "users"}))
+        marker.hold("marker", {"nvidia.com/gpu": 1}, name="marker", priorityClassName="system-node-critical")
+        eventually(lambda: [o["free"] for o in self.offers() if o["model"] == "Marker"] == [0])
+        marker.empty()
+        eventually(lambda: all(o["model"] != "Marker" for o in self.offers()))
+
+    def stop_all(self):
+        def stopped():
+            active = self.api("GET", "/users?state=active").json()
+            for user in active:
+                for server in user["servers"]:
+                    self.api("DELETE", f"/users/{user['name']}/servers/{server}")
+            return not active
+
+        eventually(stopped)
+
+
+class User:
+    def __init__(self, hub, name):
+        self.hub, self.name = hub, name
+
+    @property
+    def token(self):
+        return self.hub.api("POST", f"/users/{self.name}/tokens").json()["token"]
+
+    @property
+    def pod(self):
+        return self.hub.cluster.user_pods().get(self.name)
+
+    @property
+    def saved_options(self):
+        return self.hub.api("GET", f"/users/{self.name}").json()["servers"][""]["user_options"]
+
+    def ask(self, options=None):
+        """By REST. Returns the refusal, if it came with the answer."""
+        response = self.hub.api("POST", f"/users/{self.name}/server", json=options)
+        assert response.status_code in (201, 202, 400, 409), response.text
+        return None if response.ok else response.json()["message"]
+
+    def outcome(self):
+        """None once the server is ready, or why it did not start."""
+        progress = self.hub.api("GET", f"/users/{self.name}/server/progress")
+        assert progress.ok, progress.text
+        lines = progress.text.splitlines()
+        last = json.loads([line for line in lines if line.startswith("data:")][-1].removeprefix("data:"))
+        return None if last.get("ready") else last["message"].removeprefix("Spawn failed: ")
+
+    def start(self, options=None):
+        refusal = self.ask(options) or self.outcome()
+        assert refusal is None, refusal
+        return self.pod
+
+    def refusal(self, options=None):
+        message = self.ask(options) or self.outcome()
+        assert message
+        assert self.pod is None
+        return message
+
+    def stop(self):
+        self.hub.api("DELETE", f"/users/{self.name}/server").raise_for_status()
+        eventually(lambda: not self.hub.api("GET", f"/users/{self.name}").json()["servers"])
+
+    def log_in(self):
+        """A browser without JavaScript."""
+        self.session = new_session()
+        self.session.get(f"{self.hub.url}/login")
+        fields = {"username": self.name, "password": "any", "_xsrf": self.session.cookies["_xsrf"]}
+        assert self.session.post(f"{self.hub.url}/login", fields, allow_redirects=False).status_code == 302
+        return self
+
+    def form(self):
+        page = self.session.get(f"{self.hub.url}/spawn")
+        assert page.status_code == 200
+        return page.text
+
+    def submit(self, fields):
+        """Returns the refusal, if there is one."""
+        action = html.unescape(re.search(r'id="spawn_form"\s+action="([^"]+)"', self.form())[1])
+        return self._result(self.session.post(self.hub.hub.url + action, fields, allow_redirects=False))
+
+    def follow_link(self, query):
+        return self._result(self.session.get(f"{self.hub.url}/spawn?{query}", allow_redirects=False))
+
+    def _result(self, response):
+        if response.status_code == 302:
+            return self.outcome()
+        return html.unescape(re.search(r"spawn-error-msg[^>]*>Error: (.*?)</p>", response.text, re.DOTALL)[1])

@@ -1,0 +1,120 @@
+"""The package as users install it, away from the checkout, through to the demo in a browser."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from tests.support.browser import chromium, log_in
+from tests.support.cluster import eventually
+from tests.support.nodes import GPU, t4
+from tests.support.pods import assert_no_gpu, limits
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd, **options):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Has `venv`, and `source`: a git repository of the working tree."""
+    home = tmp_path_factory.mktemp("install")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (home / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, home / "source" / name)
+    identity = ["-c", "user.name=tests", "-c", "user.email=tests@example.org", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Snapshot"]):
+        run("git", *arguments, cwd=home / "source")
+    run(sys.executable, "-m", "venv", "venv", cwd=home)
+    return home
+
+
+def install(home, requirement):
+    run(home / "venv/bin/pip", "uninstall", "--yes", "gpu-spawner", cwd=home)
+    run(home / "venv/bin/pip", "install", requirement, cwd=home)
+
+
+@contextmanager
+def demo(home, end_with):
+    """Yields its address and process. Afterwards, nothing of it may be left."""
+    scratch = home / f"scratch-{end_with}"
+    scratch.mkdir()
+    command = [home / "venv/bin/gpu-spawner", "demo"]
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    with subprocess.Popen(command, cwd=home, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url.startswith("http://127.0.0.1:")
+            yield url, next(scratch.glob("*/admin.kubeconfig"))
+            children = psutil.Process(process.pid).children(recursive=True)
+            listening = {c.laddr.ip for p in children for c in p.net_connections() if c.status == "LISTEN"}
+            assert {address.split(".")[0] for address in listening} == {"127"}
+        finally:
+            process.send_signal(end_with)
+    assert process.returncode == (-end_with if end_with == signal.SIGKILL else 0)
+    eventually(lambda: not [child for child in children if is_alive(child)])
+    eventually(lambda: not list(scratch.glob("gpu-spawner-*")))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_wheel(home, sandbox):
+    run(sys.executable, "-m", "build", "--outdir", home / "dist", cwd=home / "source")
+    (wheel,) = (home / "dist").glob("*.whl")
+
+    install(home, wheel)
+    program = home / "venv/bin/gpu-spawner"
+    assert "T4" in run(program, "inventory", "--from", "-", cwd=home, input=yaml.safe_dump(t4()))
+    without_extra = subprocess.run([program, "demo"], capture_output=True, text=True)
+    assert (without_extra.returncode, "`demo` extra" in without_extra.stderr) == (1, True)
+
+    install(home, f"{wheel}[demo]")
+    with demo(home, signal.SIGINT) as (url, kubeconfig), chromium() as browser:
+
+        def open_lab(page, name):
+            page.get_by_role("button", name="Start").click()
+            expect(page.locator(".jp-Launcher")).to_be_visible(timeout=180_000)
+            get = ["get", "pod", f"jupyter-{name}", "-n", "jupyterhub", "-o", "yaml"]
+            return yaml.safe_load(
+                run(sandbox.programs / "kubectl", "--kubeconfig", kubeconfig, *get, cwd=home)
+            )
+
+        first = log_in(browser, f"{url}/hub", "first")
+        expect(first.locator("#gpu-selector")).to_contain_text("simulated")
+        expect(first.locator("#gpu-models")).to_contain_text("5 of 8 free")
+        first.get_by_role("radio", name="A100").check()
+        first.get_by_label("Number of GPUs").select_option("2")
+        pod = open_lab(first, "first")
+        assert (pod["spec"]["nodeName"], limits(pod)) == ("a100-1", {GPU: "2"})
+
+        second = log_in(browser, f"{url}/hub", "second")
+        expect(second.locator("#gpu-models")).to_contain_text("3 of 8 free")
+        pod = open_lab(second, "second")
+        assert_no_gpu(pod)
+        assert pod["spec"]["nodeName"].startswith("cpu-")
+
+
+def test_a_git_url(home):
+    install(home, f"gpu-spawner[demo] @ git+file://{home}/source")
+    with demo(home, signal.SIGKILL) as (url, _), chromium() as browser:
+        page = log_in(browser, f"{url}/hub", "someone")
+        page.get_by_role("radio", name="RTX 3070").check()
+        expect(page.locator("#gpu-mode-shared")).to_be_checked()
