@@ -113,7 +113,7 @@ def test_the_wheel(home, sandbox):
 
 
 def test_a_git_url(home):
-    install(home, f"gpu-spawner[demo] @ git+file://{home}/source")
+    install(home, f"gpu-spawner[demo] @ git+file://localhost{home}/source")
     with demo(home, signal.SIGKILL) as (url, _), chromium() as browser:
         page = log_in(browser, f"{url}/hub", "someone")
         page.get_by_role("radio", name="RTX 3070").check()

@@ -27,9 +27,9 @@ def refusal_error(refusal: Refusal) -> Exception:
 
 def exempt_from_failure_limit(spawner: Any) -> None:
     """Hub 5 counts every failed spawn, and exits after `consecutive_failure_limit` of them in a row."""
-    if not _IS_HUB_5 or spawner._spawn_future is None:
+    if not (_IS_HUB_5 and spawner.handler and spawner._spawn_future):
         return
-    settings = spawner.user.settings
+    settings = spawner.handler.settings  # the user's `settings` are a copy
 
     def uncount(future: Any) -> None:
         # Runs right after the hub's own callback has counted, so no other spawn sees the higher count.
