@@ -81,6 +81,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         (TEXT + "POD: {}\n", "pod is given twice"),
         (f"{TEXT}---\n{TEXT}", "it has 2 documents"),
         ("pod:\n\tshm_size: 1Gi\n", "line 2: not valid YAML"),
+        ("pod:\xa0\n  shm_size: 1Gi\n", "near 'pod:\\xa0"),
         ('{"pod": ', "not valid JSON"),
         ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         (b"\x89PNG\r\n\x00\xff", "not a text file"),

@@ -65,8 +65,10 @@ def _parse_yaml(text: str) -> list[Any]:
     except InputError:
         raise
     except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{line}not valid YAML: {error.problem}") from None
+        number = error.problem_mark.line if error.problem_mark else 0
+        # Quoted with its escapes, and with the line before, which shows a tab or a no-break space.
+        near = "\n".join(line[:60] for line in text.split("\n", number + 1)[max(number - 1, 0) : number + 1])
+        raise InputError(f"line {number + 1}: not valid YAML: {error.problem}, near {near!r}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 

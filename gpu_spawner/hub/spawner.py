@@ -114,10 +114,14 @@ class GPUSpawner(GpuForm):
         compat.exempt_from_failure_limit(self)
         raise compat.refusal_error(refusal) from None
 
-    async def _start_reflector(self, *args: Any, **kwargs: Any) -> Any:
+    async def _start_reflector(self, kind: str, *args: Any, **kwargs: Any) -> Any:
         """A refusal cancels `progress` at once. If that was starting the events reflector, which all spawners
         share, KubeSpawner would leave it half started, and every later spawn would wait for it in vain."""
-        return await asyncio.shield(super()._start_reflector(*args, **kwargs))
+        reflector = self.reflectors.get(self._get_reflector_key(kind))
+        starting = super()._start_reflector(kind, *args, **kwargs)
+        # A shield yields to the event loop, which the poll after a refusal must not do: see `_refuse`.
+        is_loaded = reflector and reflector.first_load_future.done()
+        return await (starting if is_loaded else asyncio.shield(starting))
 
     def _apply_gpu_overrides(self, model_keys: ModelKeys) -> None:
         for overrides in self._broker.config.overrides(model_keys):
