@@ -46,10 +46,8 @@ def main():
 
     print(f"stock, start_timeout {STOCK_TIMEOUT}: {stock:.1f} s")
     for name, times in (("20 users in turn", alone), ("20 users at once", together)):
-        slowest = max(times)
-        print(
-            f"{name}: median {statistics.median(times):.2f} s, slowest {slowest:.2f} s, {slowest / stock:.3f} of stock"
-        )
+        median, slowest = statistics.median(times), max(times)
+        print(f"{name}: median {median:.2f} s, slowest {slowest:.2f} s, {slowest / stock:.3f} of stock")
 
 
 if __name__ == "__main__":

@@ -31,8 +31,7 @@ class GpuForm(ReversibleOverrides):
     has_gpu_routes = False
 
     gpu_config = AnyTrait(
-        None,
-        allow_none=True,
+        {},  # not None, to which `c.GPUSpawner.gpu_config.update(...)` would silently do nothing
         config=True,
         help="""
         Settings for gpu-spawner: a dict, or the path of a YAML file. Every key is optional, and with

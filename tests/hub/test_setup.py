@@ -106,7 +106,7 @@ def test_with_only_a_stock_hubs_permissions(sandbox, cluster):
 def test_watching_one_namespace_leaves_free_unknown_and_the_rest_to_the_scheduler(sandbox, cluster):
     cluster.add(t4())
     job = cluster.hold("t4", {GPU: 1})
-    config = "c.GPUSpawner.gpu_config = {'watch': 'namespace'}\n" + CONFIGURE
+    config = "c.GPUSpawner.gpu_config.update({'watch': 'namespace'})\n" + CONFIGURE
     with running_hub(sandbox, config, rules=[rule("nodes", "list watch")]) as hub:
         hub.expect_free({"T4": None})
         user = hub.user().log_in()
