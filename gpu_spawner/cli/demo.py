@@ -57,7 +57,7 @@ def _run(port: int | None, password: str | None) -> None:
     if port and not is_free(port):
         raise SandboxError(f"port {port} is not available: choose another with --port")
     with ExitStack() as stack:
-        with _step(f"Installing Kubernetes into {cache_folder()} (200 MB, the first time only)"):
+        with _step(f"Installing Kubernetes into {cache_folder()} (the first time only; 800 MB on disk)"):
             install_programs()
         with _step("Starting Kubernetes with simulated GPU nodes"):
             sandbox = stack.enter_context(Sandbox())

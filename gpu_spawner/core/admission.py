@@ -9,13 +9,15 @@ from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import MODES, Gpu
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.names import select_models, select_vendor
+from gpu_spawner.core.nodes import HOSTNAME_LABEL
 from gpu_spawner.core.offers import Drafts, Spot, by_kind, find_spots
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.quantity import describe_amount
 from gpu_spawner.core.request import Request, quote
+from gpu_spawner.core.selectors import Pin, Requirement
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.taints import Toleration
-from gpu_spawner.core.wording import free_instead, listing, subject
+from gpu_spawner.core.wording import free_instead, kind_name, listing, subject
 
 Reason = Literal["malformed", "impossible", "taken", "no_room", "unavailable"]
 
@@ -42,8 +44,9 @@ def admit(request: Request, drafts: Drafts, snapshot: Snapshot, config: GpuConfi
             "The hub cannot read the cluster's list of GPUs. Start without a GPU, or try again in a moment; "
             "if this lasts, tell your admin.",
         )
+    everywhere = list(find_spots(snapshot, drafts, config))
     try:
-        suitable = _suitable(request, list(find_spots(snapshot, drafts, config)), snapshot)
+        suitable = _suitable(request, everywhere, snapshot)
         fitting = _fitting(request, suitable, snapshot)
     except _Refused as refused:
         return refuse(refused.reason, refused.cause, drafts, snapshot, config)
@@ -56,8 +59,19 @@ def admit(request: Request, drafts: Drafts, snapshot: Snapshot, config: GpuConfi
         gpu=gpu,
         shared=gpu.sharing is not None,
         tolerations=_tolerations(gpu.resource, spots, config),
-        pins=tuple(sorted({spot.supply.pin for spot in spots})),
+        pins=tuple(_only_for(gpu, pin, everywhere) for pin in sorted({spot.supply.pin for spot in spots})),
     )
+
+
+def confirm(grant: Grant, final: Demand, snapshot: Snapshot) -> Refusal | None:
+    """The site's own code has the last word on the pod, and may have ruled out every granted node."""
+    nodes = [node for node in snapshot.gpu_nodes if any(supply.gpu == grant.gpu for supply in node.supplies)]
+    if not grant.gpu or not nodes or any(map(final.may_run_on, nodes)):
+        return None
+    cause = (
+        f"No {kind_name(grant.gpu)} GPU can be used: the site's own changes to the pod rule out its nodes."
+    )
+    return Refusal("impossible", f"{cause} Start without a GPU, or tell your admin.")
 
 
 def refuse(reason: Reason, cause: str, drafts: Drafts, snapshot: Snapshot, config: GpuConfig) -> Refusal:
@@ -92,6 +106,18 @@ def adopt(resource: str, demand: Demand, snapshot: Snapshot, config: GpuConfig) 
         shared=resource.endswith(".shared") or any(gpu.sharing for gpu in kinds),
         tolerations=_tolerations(resource, spots, config),
     )
+
+
+def _only_for(gpu: Gpu, pin: Pin, spots: Iterable[Spot]) -> Pin:
+    """Rule out by name the rare nodes that have the same labels but another kind of GPU: HAMi's, Intel's."""
+    lookalikes = {
+        spot.node.labels.get(HOSTNAME_LABEL, spot.node.name)
+        for spot in spots
+        if spot.gpu.resource == gpu.resource
+        and spot.gpu != gpu
+        and all(requirement.matches(spot.node.labels) for requirement in pin)
+    }
+    return (*pin, Requirement(HOSTNAME_LABEL, "NotIn", tuple(sorted(lookalikes)))) if lookalikes else pin
 
 
 def _preference(gpu: Gpu) -> tuple[object, ...]:

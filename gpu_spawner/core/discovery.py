@@ -110,6 +110,8 @@ def discover(
         name = model.replace("-", " ")
         if not site_model:
             name = f"{vendor} {name}" if found.model else f"{name} (model unknown)"
+            if model in hardware.SOLD_IN_SEVERAL_SIZES:
+                model = f"{vendor}-{model}"  # an offer called just A100 would keep `a100` from meaning all
         if found.mig_profile:
             size = re.search(r"g\.([0-9]{1,4})gb", found.mig_profile)
             memory_gb = int(size[1]) if size else None

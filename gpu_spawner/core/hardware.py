@@ -13,7 +13,10 @@ _RESOURCES = re.compile(
     r"|gpu\.intel\.com/(i915|xe)"
 )
 # Ways to ask for a GPU that this package does not manage: HAMi, Volcano, vGPU, unlisted site names.
-_OTHER_GPU_RESOURCES = re.compile(r".*gpu.*|nvidia\.com/(?!mlnx|hostdev|.*rdma|.*sriov).*", re.IGNORECASE)
+_OTHER_GPU_RESOURCES = re.compile(
+    r".*gpu.*|nvidia\.com/(.*[^a-z])?((g?[abh]|[klptv]|ad|tu)\d|rtx|tesla|quadro|geforce|grid).*",
+    re.IGNORECASE,
+)
 _DOMAINS = {"nvidia.com": "NVIDIA", "amd.com": "AMD", "gpu.intel.com": "Intel"}
 _USUAL_TAINT_KEYS = {"NVIDIA": "nvidia.com/gpu", "AMD": "amd.com/gpu"}
 _AKS_GPU_TAINT = ("sku", "gpu")
@@ -99,8 +102,10 @@ def usual_toleration(resource: str) -> Toleration:
     return Toleration(_USUAL_TAINT_KEYS.get(vendor_of(resource), resource), None, "NoSchedule")
 
 
-def describes_gpu(label: str) -> bool:
-    """Whether a node label is about the node's GPUs, rather than its pool, zone or owner."""
+def selects_gpu(label: str, values: Collection[str]) -> bool:
+    """Whether selecting by this label picks a kind of GPU, rather than a pool, a zone or an owner."""
+    if label in INSTANCE_TYPE_LABELS:
+        return all(map(card_of_instance_type, values))
     prefixes = ("nvidia.com/", "amd.com/", "beta.amd.com/", "gpu.intel.com/", "cloud.google.com/gke-gpu")
     return label.startswith(prefixes + PROVISIONER_PREFIXES) or label in (
         GKE_ACCELERATOR,

@@ -10,6 +10,7 @@ from gpu_spawner.core.discovery import Supply, discover
 from gpu_spawner.core.quantity import Amounts, parse_amounts
 from gpu_spawner.core.taints import Taint
 
+HOSTNAME_LABEL = "kubernetes.io/hostname"
 SIMULATED_LABEL = "gpu-spawner/simulated"
 
 # Labels that GPU nodes have and other nodes lack, some of them before the driver works.

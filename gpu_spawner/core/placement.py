@@ -7,7 +7,13 @@ from typing import Any
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, GPU_LABEL, GRANT_ANNOTATION, Grant
-from gpu_spawner.core.nodes import GPU_NODE_LABELS, GPU_PRESENT_LABEL, Node, is_labelled_as_gpu_node
+from gpu_spawner.core.nodes import (
+    GPU_NODE_LABELS,
+    GPU_PRESENT_LABEL,
+    HOSTNAME_LABEL,
+    Node,
+    is_labelled_as_gpu_node,
+)
 from gpu_spawner.core.pods import container_requests, requests_of
 from gpu_spawner.core.selectors import Pin, Requirement, required_terms
 from gpu_spawner.core.taints import Toleration
@@ -43,21 +49,28 @@ def may_use_unmanaged_gpu(pod: Manifest) -> bool:
     )
 
 
-def withdraw_own_request(pod: Manifest, config: GpuConfig, site_wide_keys: Collection[str]) -> Manifest:
-    """Make way for the user's choice: drop a profile's GPUs, and the GPU labels that it selected them by."""
+def withdraw_own_request(pod: Manifest, config: GpuConfig, site_wide: Collection[Requirement]) -> Manifest:
+    """Make way for the user's choice: drop a profile's GPUs, and the labels that it chose their model by."""
     pod = copy.deepcopy(pod)
     spec = pod["spec"]
 
-    def withdrawn(key: str) -> bool:
-        return hardware.describes_gpu(key) and key not in site_wide_keys
+    def withdrawn(key: str, operator: str, values: Iterable[object]) -> bool:
+        requirement = Requirement(key, operator, tuple(map(str, values)))
+        return (
+            operator == "In"
+            and requirement not in site_wide
+            and hardware.selects_gpu(key, requirement.values)
+        )
 
     if own_gpu_resource(pod, config):
-        for key in list(filter(withdrawn, spec.get("nodeSelector") or ())):
-            del spec["nodeSelector"][key]
-        terms = required_terms(spec)
-        for term in terms:
+        for key, value in list((spec.get("nodeSelector") or {}).items()):
+            if withdrawn(key, "In", [value]):
+                del spec["nodeSelector"][key]
+        for term in required_terms(spec):
             if expressions := term.get("matchExpressions"):
-                expressions[:] = [e for e in expressions if e["operator"] != "In" or not withdrawn(e["key"])]
+                expressions[:] = [
+                    e for e in expressions if not withdrawn(e["key"], e["operator"], e.get("values") or ())
+                ]
                 if not expressions and not term.get("matchFields"):  # now any node will do
                     del _node_affinity(spec)["requiredDuringSchedulingIgnoredDuringExecution"]
                     break
@@ -70,7 +83,8 @@ def place_on_gpu(pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str) 
     spec = pod["spec"]
     if grant.pins:
         _drop_gpu_resources(spec, config)
-        resources = _part(spec["containers"][0], "resources")
+        server = next((c for c in spec["containers"] if c.get("name") == "notebook"), spec["containers"][0])
+        resources = _part(server, "resources")
         for side in ("limits", "requests"):
             _part(resources, side)[grant.resource] = str(grant.count)
         _require(spec, grant.pins)
@@ -95,7 +109,7 @@ def place_on_gpu(pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str) 
     return pod
 
 
-def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node]) -> Manifest:
+def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node] | None) -> Manifest:
     """`nodes` is whatever is known now, which may be nothing: it only refines the edits."""
     pod = copy.deepcopy(pod)
     spec = pod["spec"]
@@ -106,7 +120,7 @@ def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node]) -> Man
         _set_environment(container, {_VISIBLE_DEVICES: "void"})
     if not config.keep_cpu_tolerations:
         _drop_gpu_tolerations(spec, config, nodes)
-    _prefer(spec, _NO_GPU_LABELS + _not_on_unlabelled(nodes))
+    _prefer(spec, _NO_GPU_LABELS + _not_on_unlabelled(nodes or ()))
     return pod
 
 
@@ -177,8 +191,9 @@ def _not_on_unlabelled(nodes: Iterable[Node]) -> list[Requirement]:
     for node in nodes:
         if node.has_gpus and not is_labelled_as_gpu_node(node.labels):
             key = hardware.INSTANCE_TYPE_LABELS[0]
-            if not hardware.card_of_instance_type(node.labels.get(key, "")):
-                key = "kubernetes.io/hostname"
+            # Never a host name in a cloud: Karpenter starts no machine for a pod whose affinity has one.
+            if node.labels.get(key) in (None, "k3s", "rke2"):
+                key = HOSTNAME_LABEL
             if key in node.labels:
                 found.setdefault(key, set()).add(node.labels[key])
     return [Requirement(key, "NotIn", tuple(sorted(found[key])[:_MOST_NAMED])) for key in sorted(found)]
@@ -190,12 +205,13 @@ def _tolerate(spec: Manifest, tolerations: Iterable[Toleration]) -> None:
     spec["tolerations"] = own + [item.to_manifest() for item in tolerations if item not in present]
 
 
-def _drop_gpu_tolerations(spec: Manifest, config: GpuConfig, nodes: Iterable[Node]) -> None:
+def _drop_gpu_tolerations(spec: Manifest, config: GpuConfig, nodes: Sequence[Node] | None) -> None:
     """A toleration that is wider than the GPU taints is narrowed to the other taints that it covers now."""
 
     def opens_gpu_nodes(toleration: Toleration) -> bool:
         return (
-            not toleration.key
+            # With no nodes known it cannot be narrowed, and the pod might be left with nowhere to run.
+            (not toleration.key and nodes is not None)
             or hardware.tolerates_gpu_taint(toleration, config.resources)
             or any(map(toleration.overlaps, config.tolerations))
         )
@@ -205,7 +221,7 @@ def _drop_gpu_tolerations(spec: Manifest, config: GpuConfig, nodes: Iterable[Nod
     if not dropped:
         return
     spec["tolerations"] = [item for item in own if Toleration.from_manifest(item) not in dropped]
-    taints = {taint for node in nodes for taint in node.taints if not taint.is_lifecycle}
+    taints = {taint for node in nodes or () for taint in node.taints if not taint.is_lifecycle}
     narrowed = (
         Toleration(taint.key, taint.value, taint.effect)
         for taint in sorted(taints, key=str)

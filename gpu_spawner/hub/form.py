@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from jupyterhub.spawner import Spawner
 from jupyterhub.utils import maybe_future, url_path_join
 from traitlets import Any as AnyTrait
 
 from gpu_spawner import __version__
-from gpu_spawner.core.admission import refuse
+from gpu_spawner.core.admission import Refusal, refuse
 from gpu_spawner.core.offers import Offer
 from gpu_spawner.core.request import REQUEST_KEYS, MalformedRequest, is_request_key, parse_form
 from gpu_spawner.hub import compat
@@ -86,7 +87,10 @@ class GpuForm(ReversibleOverrides):
     def options_from_query(self, query_data: Fields) -> Awaitable[dict[str, Any]]:
         ours = {key: name for key in query_data if is_request_key(name := compat.strip_option_prefix(key))}
         fields = {ours.get(key, key): values for key, values in query_data.items()}
-        return self._read_options(fields, super().options_from_query)
+        read = super().options_from_query
+        if getattr(read, "__func__", None) is Spawner.options_from_query:
+            read = super().run_options_from_form  # the same, but it also passes `spawner` if that is wanted
+        return self._read_options(fields, read)
 
     async def _read_options(
         self, fields: Fields, read_site_fields: Callable[[Fields], Any]
@@ -95,18 +99,20 @@ class GpuForm(ReversibleOverrides):
         site_fields = {key: values for key, values in fields.items() if not is_request_key(key)}
         try:
             request = parse_form(fields)
-            options = await maybe_future(read_site_fields(site_fields)) or {}
+            options = await _read_site_options(site_fields, read_site_fields)
             ours = request.to_options()
             if request.count and (clash := ours.keys() & options.keys()):
                 raise MalformedRequest(
                     f"{min(clash)} is also an option of this profile: choose another profile."
                 )
         except MalformedRequest as error:
-            reach, broker = await self._gpu_reach(), self.gpu_runtime.broker
-            snapshot = broker.snapshot()
-            refusal = refuse("malformed", str(error), reach.drafts(snapshot), snapshot, broker.config)
-            raise compat.refusal_error(refusal) from None
+            raise compat.refusal_error(await self._malformed(error)) from None
         return {**ours, **options}
+
+    async def _malformed(self, error: MalformedRequest) -> Refusal:
+        reach, broker = await self._gpu_reach(), self.gpu_runtime.broker
+        snapshot = broker.snapshot()
+        return refuse("malformed", str(error), reach.drafts(snapshot), snapshot, broker.config)
 
     async def _run_apply_user_options(self, user_options: dict[str, Any]) -> None:
         """Keep our keys from the site's `apply_user_options`, which would warn of them or refuse them."""
@@ -116,6 +122,15 @@ class GpuForm(ReversibleOverrides):
         site_options = {key: value for key, value in user_options.items() if key not in REQUEST_KEYS}
         await super()._run_apply_user_options(site_options)
         user_options.update(site_options)
+
+
+async def _read_site_options(fields: Fields, read: Callable[[Fields], Any]) -> dict[str, Any]:
+    try:
+        return await maybe_future(read(fields)) or {}
+    except LookupError:
+        if fields:
+            raise
+        return {}  # a link with only our keys starts the server as a REST call with only them would
 
 
 def _hub_serves_script(user: Any) -> bool:

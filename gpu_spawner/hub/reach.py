@@ -1,6 +1,7 @@
 """Which nodes a user's pod could reach, before the user has chosen a profile."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from jupyterhub.utils import maybe_future
@@ -9,8 +10,9 @@ from kubespawner.utils import recursive_update
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.offers import Drafts
-from gpu_spawner.core.placement import withdraw_own_request
+from gpu_spawner.core.placement import Manifest, withdraw_own_request
 from gpu_spawner.core.pods import Demand, read_demand
+from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.hub.manifests import to_manifest
 from gpu_spawner.hub.overrides import copied
@@ -19,6 +21,7 @@ Settings = dict[str, Any]
 
 _LISTS = ("node_affinity_required", "tolerations")
 _KEYS = (*_LISTS, "node_selector", "extra_pod_config", "priority_class_name", "extra_resource_limits")
+_SIZES = ("cpu_guarantee", "cpu_limit", "mem_guarantee", "mem_limit", "extra_resource_guarantees")
 
 
 class Reach:
@@ -33,12 +36,11 @@ class Reach:
     ) -> None:
         """`read` gives a spawner's setting by name."""
         self._config = config
-        site = _overridden({key: read(key) for key in _KEYS}, group_overrides)
+        self._site = site = _overridden({key: read(key) for key in _KEYS}, group_overrides)
         self._variants: list[Settings] = []
         for overrides in list(_choices(profiles)) or [[]]:
             if (variant := _overridden(site, overrides)) not in self._variants:
                 self._variants.append(variant)
-        self._site_wide_keys = selected_labels(site.__getitem__)
         self._drafts: dict[tuple[str, ...], list[Demand]] = {}
 
     def drafts(self, snapshot: Snapshot) -> Drafts:
@@ -46,18 +48,26 @@ class Reach:
 
     def _drafts_for(self, model_keys: tuple[str, ...]) -> list[Demand]:
         if model_keys not in self._drafts:
-            pods = (_pod(_overridden(v, self._config.overrides(model_keys))) for v in self._variants)
-            self._drafts[model_keys] = [
-                read_demand(withdraw_own_request(pod, self._config, self._site_wide_keys)["spec"])
-                for pod in pods
-            ]
+            drafts = []
+            for variant in self._variants:
+                # A profile that KubeSpawner rejects fails its own spawns, and must not take the form with it.
+                with suppress(Exception):
+                    pod = _pod(_overridden(variant, self._config.overrides(model_keys)))
+                    pod = withdraw_own_request(pod, self._config, node_requirements(self._site.__getitem__))
+                    drafts.append(read_demand(pod["spec"]))
+            self._drafts[model_keys] = drafts or [Demand()]
         return self._drafts[model_keys]
 
 
-def selected_labels(read: Callable[[str], Any]) -> set[str]:
-    """The node labels that a spawner's settings select by."""
+def plain_pod(read: Callable[[str], Any]) -> Manifest:
+    """The pod as far as placement goes, from a spawner's settings and with none of the site's code."""
+    return _pod({key: read(key) for key in (*_KEYS, *_SIZES)})
+
+
+def node_requirements(read: Callable[[str], Any]) -> set[Requirement]:
+    """What a spawner's settings select nodes by."""
     demand = read_demand(_pod({key: read(key) for key in _KEYS})["spec"])
-    return {r.key for r in demand.selector} | {r.key for term in demand.terms for r in term.labels}
+    return {*demand.selector, *(requirement for term in demand.terms for requirement in term.labels)}
 
 
 async def group_overrides_of(spawner: Any) -> list[Settings]:
@@ -110,6 +120,6 @@ def _overridden(settings: Settings, overrides: Iterable[Mapping[str, Any]]) -> S
     return result
 
 
-def _pod(settings: Settings) -> dict[str, Any]:
+def _pod(settings: Settings) -> Manifest:
     lists = {key: list(v.values()) for key in _LISTS if isinstance(v := settings[key], dict)}
     return to_manifest(make_pod(name="draft", cmd=None, port=8888, image="draft", **(settings | lists)))

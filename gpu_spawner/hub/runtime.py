@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 from kubespawner.clients import load_config as load_cluster_config
 from kubespawner.clients import shared_client
+from kubespawner.objects import make_pod
 from traitlets import TraitError
 from traitlets.config import Config, Configurable
 
@@ -83,6 +84,11 @@ def _check_overrides(spawner: Any, config: GpuConfig) -> None:
             elif not callable(value):
                 try:
                     setattr(scratch, key, value)
+                    if key in (
+                        "extra_pod_config",
+                        "extra_container_config",
+                    ):  # their keys are checked only here
+                        make_pod(name="draft", cmd=None, port=8888, image="draft", **{key: value})
                 except (TraitError, TypeError, ValueError, LookupError) as error:
                     problems.append(((*place, key), str(error)))
     if problems:

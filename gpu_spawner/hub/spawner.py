@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from jupyterhub.utils import maybe_future
 
-from gpu_spawner.core.admission import Refusal, admit, adopt, refuse
+from gpu_spawner.core.admission import Refusal, admit, adopt, confirm
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.placement import (
     Manifest,
@@ -19,15 +19,15 @@ from gpu_spawner.core.placement import (
     place_on_gpu,
     withdraw_own_request,
 )
-from gpu_spawner.core.pods import Demand, read_demand
+from gpu_spawner.core.pods import read_demand
 from gpu_spawner.core.request import MalformedRequest, Request, is_request_key, parse_request
+from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.hub import compat
 from gpu_spawner.hub.form import GpuForm
 from gpu_spawner.hub.manifests import to_manifest, write_back
-from gpu_spawner.hub.reach import profiles_of, selected_labels
-
-ModelKeys = tuple[str, ...]
+from gpu_spawner.hub.reach import Settings, node_requirements, profiles_of
+from gpu_spawner.hub.rehearsal import Draft, ModelKeys, rehearse
 
 _MISCONFIGURED = Refusal(
     "unavailable",
@@ -44,67 +44,59 @@ class GPUSpawner(GpuForm):
         self._claim_id = ""
         self._grant: Grant | None = None
         self._model_keys: ModelKeys = ()
-        self._site_wide_keys: Collection[str] = ()
+        self._site_wide: Collection[Requirement] = ()
 
     async def run_pre_spawn_hook(self) -> None:
         """Every way in passes here: the form, a link, the REST API and replayed options."""
         self._claim_id, self._grant = uuid.uuid4().hex, None
         await maybe_future(super().run_pre_spawn_hook())
-        try:
-            request = parse_request(await self._gpu_options())
-        except MalformedRequest as error:
-            reach, snapshot = await self._gpu_reach(), self._broker.snapshot()
-            await self._refuse(
-                refuse("malformed", str(error), reach.drafts(snapshot), snapshot, self._broker.config)
-            )
-        if request.count:
-            await self._admit(request)
-
-    async def _gpu_options(self) -> dict[str, Any]:
-        """A profile's options are saved beside ours, and one of them may well be called `gpu_type`."""
         saved = self.user_options if isinstance(self.user_options, dict) else {}
         options = {key: value for key, value in saved.items() if is_request_key(key)}
-        if options in ({}, Request().to_options()) or not (profiles := await profiles_of(self)):
-            return options
-        theirs = self._get_profile(saved.get("profile"), profiles).get("profile_options", {})
-        return {k: v for k, v in options.items() if k.removesuffix("--unlisted-choice") not in theirs}
+        if options in ({}, Request().to_options()):
+            return
+        profiles = await profiles_of(self)
+        try:
+            if profiles:
+                options = _without_profile_options(options, self._get_profile(saved.get("profile"), profiles))
+            request = parse_request(options)
+        except MalformedRequest as error:
+            await self._refuse(await self._malformed(error))
+        if request.count:
+            await self._admit(request, profiles)
 
-    async def _admit(self, request: Request) -> None:
+    async def _admit(self, request: Request, profiles: list[Settings]) -> None:
         broker, config = self._broker, self._broker.config
         if self.gpu_runtime.is_misconfigured:
             await self._refuse(_MISCONFIGURED)
-        self._site_wide_keys = selected_labels(partial(getattr, self))  # no profile has been applied yet
+        self._site_wide = node_requirements(partial(getattr, self))  # no profile has been applied yet
         await broker.first_list()
-
-        with_profile = self.rehearsal()
-        await with_profile.load_user_options()
-        pods: dict[ModelKeys, Manifest] = {}
-        demands: dict[ModelKeys, Demand] = {}
-        timeouts: dict[ModelKeys, int] = {}
+        drafts: dict[ModelKeys, Draft] = {}
 
         def unrehearsed(snapshot: Snapshot) -> set[ModelKeys]:
-            return {config.model_keys(model, snapshot.models) for model in snapshot.models} - pods.keys()
+            return {config.model_keys(model, snapshot.models) for model in snapshot.models} - drafts.keys()
+
+        def shape() -> object:
+            return request, {keys: draft.demand for keys, draft in drafts.items()}
 
         # A loop, because a new model may turn up during any `await`.
         while missing := unrehearsed(snapshot := broker.snapshot()):
             for keys in missing:
-                twin = with_profile.rehearsal()
-                twin._apply_gpu_overrides(keys)
-                pods[keys] = self._without_own_request(await twin.get_pod_manifest())
-                demands[keys], timeouts[keys] = read_demand(pods[keys]["spec"]), twin.start_timeout
-            await broker.turn((request, demands))
+                drafts[keys] = await rehearse(self, profiles, keys, config, self._site_wide)
+            await broker.turn(shape())
 
         # No `await` from the snapshot to the claim: of two users in a race, the second sees the first.
-        verdict = admit(request, lambda m: [demands[config.model_keys(m, snapshot.models)]], snapshot, config)
+        keys_of = partial(config.model_keys, all_models=snapshot.models)
+        verdict = admit(request, lambda model: [drafts[keys_of(model)].demand], snapshot, config)
         if isinstance(verdict, Refusal):
             await self._refuse(verdict)
         assert verdict.gpu, "admission always names the kind"
-        self._grant, self._model_keys = verdict, config.model_keys(verdict.gpu.model, snapshot.models)
-        placed = place_on_gpu(pods[self._model_keys], verdict, config, self._claim_id)
-        broker.claim(self._claim_id, read_demand(placed["spec"]), (request, demands))
+        self._grant, self._model_keys = verdict, keys_of(verdict.gpu.model)
+        draft = drafts[self._model_keys]
+        placed = place_on_gpu(draft.pod, verdict, config, self._claim_id)
+        broker.claim(self._claim_id, read_demand(placed["spec"]), shape())
         self.log.info("Granted to %s: %s", self._log_name, verdict.annotation)
         # The hub reads this before KubeSpawner applies any override.
-        self._apply_overrides({"start_timeout": timeouts[self._model_keys]})
+        self._apply_overrides({"start_timeout": draft.start_timeout})
 
     async def _refuse(self, refusal: Refusal) -> NoReturn:
         # The hub polls as it cleans up, and meanwhile its progress route answers "not starting" instead of
@@ -127,9 +119,6 @@ class GPUSpawner(GpuForm):
         for overrides in self._broker.config.overrides(model_keys):
             self._apply_overrides(overrides)
 
-    def _without_own_request(self, pod: Any) -> Manifest:
-        return withdraw_own_request(to_manifest(pod), self._broker.config, self._site_wide_keys)
-
     async def load_user_options(self) -> None:
         await super().load_user_options()
         if self._grant:
@@ -141,7 +130,7 @@ class GPUSpawner(GpuForm):
             return pod
         config = self._broker.config
         if self._grant:
-            write_back(pod, self._without_own_request(pod))
+            write_back(pod, withdraw_own_request(to_manifest(pod), config, self._site_wide))
         elif config.pod.override and own_gpu_resource(to_manifest(pod), config):
             self._apply_gpu_overrides(())
             pod = await super().get_pod_manifest()
@@ -153,7 +142,10 @@ class GPUSpawner(GpuForm):
     async def _make_create_pod_request(self, pod: Any, request_timeout: float) -> Any:
         """The only step after `modify_pod_hook`, which may have added a GPU or replaced what we set."""
         placed = self._place(pod)
-        if not self._grant and own_gpu_resource(placed, self._broker.config):
+        if self._grant:
+            if refusal := confirm(self._grant, read_demand(placed["spec"]), self._broker.snapshot()):
+                await self._refuse(refusal)
+        elif own_gpu_resource(placed, self._broker.config):
             self._broker.claim(self._claim_id, read_demand(placed["spec"]))
         return await super()._make_create_pod_request(pod, request_timeout)
 
@@ -166,10 +158,23 @@ class GPUSpawner(GpuForm):
         if grant:
             manifest = place_on_gpu(manifest, grant, config, self._claim_id)
         elif not may_use_unmanaged_gpu(manifest):
-            manifest = place_on_cpu(manifest, config, snapshot.nodes or ())
+            manifest = place_on_cpu(manifest, config, snapshot.nodes)
         write_back(pod, manifest)
         return manifest
 
     def run_post_stop_hook(self) -> Any:
         self._broker.release(self._claim_id)
         return super().run_post_stop_hook()
+
+
+def _without_profile_options(options: dict[str, Any], profile: Settings) -> dict[str, Any]:
+    """A profile's options are saved beside ours, and one of them may well be called `gpu_type`."""
+    theirs = profile.get("profile_options", {})
+    for key in options.keys() & theirs.keys():
+        if options[key] and options[key] not in list(theirs[key].get("choices", ())):
+            raise MalformedRequest(
+                f"{key} is an option of this profile: use one of its choices, or another profile."
+            )
+    return {
+        key: value for key, value in options.items() if key.removesuffix("--unlisted-choice") not in theirs
+    }

@@ -152,3 +152,9 @@ def test_a_profiles_own_request_has_a_model_only_if_it_can_get_no_other():
     assert adopted(t4()) == ("T4", 2, False, ())
     assert adopted(t4(), v100(replicas=2)) == (None, 2, True, ())
     assert adopted() == (None, 2, False, ())
+
+
+def test_a100_means_every_a100_even_beside_a_node_labelled_just_that():
+    world = World(node("bare", {GPU: 1}, {"accelerator": "a100"}), a100())
+    assert world.ask(model="a100", count=2).gpu.model == "A100-SXM4-40GB"
+    assert world.ask(model="NVIDIA-A100").gpu.name == "NVIDIA A100"

@@ -5,12 +5,14 @@ import pytest
 from gpu_spawner.core.config import parse_config
 from gpu_spawner.core.placement import may_use_unmanaged_gpu, place_on_cpu, place_on_gpu, withdraw_own_request
 from gpu_spawner.core.pods import read_demand
+from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.sandbox.objects import node
 from tests.support.nodes import GPU, a100, t4
 from tests.support.pods import assert_no_gpu, env, limits, tolerated
 from tests.support.world import World, user_pod
 
 PRODUCT = f"{GPU}.product"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 DEFAULTS = parse_config({})
 
 
@@ -43,7 +45,7 @@ def on_cpu(pod, world):
 
 
 def test_the_pins_narrow_every_one_of_the_sites_terms():
-    eks = {"node.kubernetes.io/instance-type": "g4dn.xlarge"}
+    eks = {INSTANCE_TYPE: "g4dn.xlarge"}
     nodes = [
         made
         for zone in "abc"
@@ -59,7 +61,7 @@ def test_the_pins_narrow_every_one_of_the_sites_terms():
     assert reached(on_gpu(pod, world, model="t4"), world) == {"t4-a", "t4-b", "eks-a", "eks-b"}
 
 
-def test_only_the_first_container_gets_the_gpu_and_sees_it():
+def test_only_the_servers_container_gets_the_gpu_and_sees_it():
     pod = user_pod(initContainers=[{"name": "init"}])
     pod["spec"]["containers"][0]["env"] = [
         {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"},
@@ -134,7 +136,20 @@ def test_the_sites_preferences_stay_and_ours_goes_when_the_pod_gets_a_gpu():
         ({GPU: 1}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [], {"t4", "a100"}),
         ({GPU: 1}, {"affinity": requiring([among(PRODUCT, "Tesla-T4")])}, [], {"t4", "a100"}),
         ({GPU: 1}, {"affinity": requiring([among(PRODUCT, "Tesla-T4"), among("zone", "a")])}, [], {"a100"}),
-        ({GPU: 1}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [PRODUCT], {"t4"}),
+        (
+            {GPU: 1},
+            {"nodeSelector": {PRODUCT: "Tesla-T4"}},
+            [Requirement(PRODUCT, "In", ("Tesla-T4",))],
+            {"t4"},
+        ),
+        (
+            {GPU: 1},
+            {"nodeSelector": {PRODUCT: "Tesla-T4"}},
+            [Requirement(PRODUCT, "NotIn", ("H100",))],
+            {"t4", "a100"},
+        ),
+        ({GPU: 1}, {"nodeSelector": {INSTANCE_TYPE: "g4dn.xlarge"}}, [], {"t4", "a100"}),
+        ({GPU: 1}, {"nodeSelector": {INSTANCE_TYPE: "m5.large"}}, [], set()),
         ({}, {"nodeSelector": {PRODUCT: "Tesla-T4"}}, [], {"t4"}),
     ],
 )
@@ -150,8 +165,36 @@ def test_withdrawing_a_profiles_request_keeps_the_sites_restrictions(requests, s
         (user_pod({"volcano.sh/vgpu-number": 1}), True),
         (user_pod({"nvidia.com/a100": 1}), True),
         (user_pod(resourceClaims=[{"name": "gpu"}]), True),
-        (user_pod({"nvidia.com/mlnxnics": 1, "cpu": 1}), False),
+        (user_pod({"nvidia.com/mlnxnics": 1, "nvidia.com/roce_gdr": 1, "nvidia.com/ib0": 1}), False),
     ],
 )
 def test_gpus_asked_for_in_other_ways_are_recognised(pod, expected):
     assert may_use_unmanaged_gpu(pod) == expected
+
+
+def test_the_gpu_goes_to_the_server_even_if_a_sidecar_comes_first():
+    pod = user_pod()
+    pod["spec"]["containers"].insert(0, {"name": "sidecar"})
+    placed = on_gpu(pod, World(t4()), count=1)
+    assert (limits(placed), env(placed, 1)["GPU_SPAWNER_COUNT"]) == ({}, "1")
+
+
+def test_exclusive_avoids_a_shared_node_that_has_the_very_same_labels():
+    hami = t4("hami", resources={GPU: 10})
+    hami["metadata"]["annotations"] = {"hami.io/node-nvidia-register": "..."}
+    world = World(t4("plain"), hami)
+    assert reached(on_gpu(user_pod(), world, mode="exclusive"), world) == {"plain"}
+    assert reached(on_gpu(user_pod(), world, mode="shared"), world) == {"hami"}
+
+
+def test_tolerating_everything_stays_when_nodes_cannot_be_read():
+    pod = user_pod(tolerations=[{"operator": "Exists"}, {"key": GPU, "operator": "Exists"}])
+    assert tolerated(place_on_cpu(pod, DEFAULTS, None)) == {""}
+
+
+def test_a_cpu_pod_in_a_cloud_names_no_host():
+    affinity = str(
+        on_cpu(user_pod(), World(node("gpu", {GPU: 1}, {INSTANCE_TYPE: "g9.large"})))["spec"]["affinity"]
+    )
+    assert "g9.large" in affinity
+    assert "hostname" not in affinity

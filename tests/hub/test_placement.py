@@ -36,6 +36,10 @@ c.KubeSpawner.profile_list = [
         "node_selector": {"nvidia.com/gpu.product": "Tesla-T4"},
         "tolerations": [],
     }},
+    {"display_name": "Broken", "kubespawner_override": {"extra_pod_config": {"noSuchField": 1}}},
+    {"display_name": "Counted", "profile_options": {"gpu_count": {"choices": {
+        "1": {"display_name": "One", "kubespawner_override": one_gpu},
+    }}}},
     {"display_name": "Typed", "profile_options": {"gpu_type": {"choices": {
         "none": {"display_name": "None", "kubespawner_override": {}},
         "t4": {"display_name": "T4", "kubespawner_override": one_gpu},
@@ -219,6 +223,22 @@ def test_a_profile_option_may_have_a_name_that_starts_with_gpu(hub, fill):
     user = hub.user().log_in()
     assert user.submit({"profile": "typed", "profile-option-typed--gpu_type": "t4", "gpu_count": "0"}) is None
     assert limits(user.pod) == {GPU: "1"}
+
+
+def test_a_profile_option_with_the_name_of_one_of_our_keys(hub, fill):
+    fill(t4())
+    user = hub.user().log_in()
+    assert "gpu_count is an option of this profile" in user.follow_link("profile=counted&gpu_model=t4")
+    assert (
+        user.submit({"profile": "counted", "profile-option-counted--gpu_count": "1", "gpu_count": "0"})
+        is None
+    )
+    assert limits(user.pod) == {GPU: "1"}
+
+
+def test_a_broken_profile_does_not_break_the_form(hub, fill):
+    fill(t4())
+    assert "1 of 1 free" in hub.user().log_in().form()
 
 
 def test_a_placeholder_is_preempted(hub, cluster, fill):

@@ -78,6 +78,10 @@ def test_spawner_class_alone_with_a_bad_configuration_still_starts_cpu_servers(s
             "c.GPUSpawner.gpu_config = {'pod': {'override': {'mem_limit': '8Gi'}}}",
             "gpu_config.pod.override.mem_limit: 8Gi",
         ),
+        (
+            "c.GPUSpawner.gpu_config = {'pod': {'override': {'extra_pod_config': {'runtimeClass': 'x'}}}}",
+            "runtimeClass",
+        ),
         ("c.GPUSpawner.gpu_config = 'missing.yaml'", "missing.yaml: No such file"),
         ("c.JupyterHub.spawner_class = 'simple'", "needs a KubeSpawner"),
     ],

@@ -14,9 +14,13 @@ from traitlets import Unicode
 class SiteSpawner(KubeSpawner):
     team = Unicode(config=True)
 
+    async def start(self):
+        self.team_at_start = self.team
+        return await super().start()
+
     async def get_pod_manifest(self):
         pod = await super().get_pod_manifest()
-        pod.metadata.labels["team"] = self.team
+        pod.metadata.labels["team"] = self.team_at_start
         return pod
 
 async def profiles(spawner):
@@ -38,6 +42,8 @@ def modify(spawner, pod):
     container = pod.spec.containers[0]
     container.env.append(V1EnvVar("NAMES_SEEN", str(len([variable.name for variable in container.env]))))
     pod.spec.tolerations = [V1Toleration(key="site", operator="Exists")]
+    if spawner.user.name == "confined":
+        pod.spec.node_selector = {"pool": "cpu"}
     if spawner.user.name == "favoured":
         container.resources.limits["nvidia.com/gpu"] = "1"
     else:
@@ -96,3 +102,24 @@ def test_a_gpu_from_the_sites_hook_is_not_hidden(hub, cluster):
     pod = hub.user("favoured").start({})
     assert pod["spec"]["nodeName"] == "t4"
     assert "NVIDIA_VISIBLE_DEVICES" not in env(pod)
+
+
+def test_a_link_need_not_fill_in_the_sites_form(hub, cluster):
+    cluster.add(t4())
+    hub.catch_up()
+    user = hub.user().log_in()
+    assert user.follow_link("gpu_model=t4") is None
+    assert (limits(user.pod), env(user.pod)["COLOUR"]) == ({GPU: "1"}, "none")
+
+
+def test_the_profile_counts_even_if_the_sites_class_cannot_build_a_pod_before_start(hub, cluster):
+    cluster.add(t4(resources={"cpu": "500m"}))
+    hub.catch_up()
+    assert "the server needs 1 CPU" in hub.user().refusal({"gpu_count": 1})
+
+
+def test_a_hook_that_rules_out_the_gpus_nodes_gives_a_refusal(hub, cluster):
+    cluster.add(t4())
+    hub.catch_up()
+    assert "the site's own changes to the pod" in hub.user("confined").refusal({"gpu_count": 1})
+    hub.expect_free({"T4": 1})
