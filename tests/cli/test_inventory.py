@@ -8,6 +8,7 @@ from gpu_spawner.cli import main
 from gpu_spawner.kube import listing
 from gpu_spawner.sandbox.objects import rule
 from gpu_spawner.sandbox.processes import free_port
+from tests.support.cluster import eventually
 from tests.support.nodes import GPU, a100, priority_class, t4, v100
 from tests.support.world import job
 
@@ -106,7 +107,7 @@ def test_a_live_cluster_in_several_pages(cluster, monkeypatch):
     assert free("--kubeconfig", cluster.sandbox.control_plane.kubeconfig) == {"T4": 2}
 
     nodes_only = cluster.sandbox.hub_account("nodes-only", [rule("nodes", "list")])
-    assert free("--kubeconfig", nodes_only) == {"T4": None}
+    assert eventually(lambda: free("--kubeconfig", nodes_only)) == {"T4": None}  # a new role takes a moment
     refused = inventory("--kubeconfig", cluster.sandbox.hub_account("nothing", []))
     assert (refused.exit_code, "cannot list nodes" in refused.stderr) == (1, True)
 

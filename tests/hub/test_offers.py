@@ -1,6 +1,7 @@
 """GET /hub/api/gpu/offers, and the route that an open form refreshes from."""
 
 from gpu_spawner.sandbox.objects import node
+from tests.support.cluster import eventually
 from tests.support.nodes import GPU, a100, t4, v100
 
 CONFIG = """
@@ -49,6 +50,7 @@ def test_counts_follow_the_cluster(hub, cluster):
     hub.expect_free({"A100-SXM4-40GB": 4})
     job = cluster.hold("a100", {GPU: 3})
     hub.expect_free({"A100-SXM4-40GB": 1})
+    eventually(lambda: cluster.api.get(job)["status"]["phase"] == "Running")
     cluster.api.patch(f"{job}/status", {"status": {"phase": "Succeeded"}})
     hub.expect_free({"A100-SXM4-40GB": 4})
     cluster.api.patch("/api/v1/nodes/a100", {"spec": {"unschedulable": True}})
@@ -82,6 +84,8 @@ def test_page_views_make_no_kubernetes_request(hub, cluster):
         counts = [
             line for line in metrics if line.startswith("apiserver_request_total") and 'verb="LIST"' in line
         ]
+        # KubeSpawner lists the pods of its own namespace again every few seconds.
+        counts = [line for line in counts if 'scope="cluster"' in line]
         return [line for line in counts if 'resource="nodes"' in line or 'resource="pods"' in line]
 
     cluster.add(node("cpu", labels=USERS), t4(labels=USERS))

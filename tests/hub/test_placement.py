@@ -243,7 +243,6 @@ def test_a_broken_profile_does_not_break_the_form(hub, fill):
 
 def test_a_placeholder_is_preempted(hub, cluster, fill):
     cluster.add(priority_class("placeholder", -10))
-    eventually(lambda: cluster.api.get("/apis/scheduling.k8s.io/v1/priorityclasses/placeholder"))
     fill(t4())
     cluster.hold("t4", {GPU: 1, "cpu": 32}, priorityClassName="placeholder")
     hub.catch_up()
