@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from jupyterhub.utils import maybe_future
@@ -46,6 +47,10 @@ class Reach:
     def drafts(self, snapshot: Snapshot) -> Drafts:
         return lambda model: self._drafts_for(self._config.model_keys(model, snapshot.models))
 
+    @cached_property
+    def _site_wide(self) -> set[Requirement]:
+        return node_requirements(self._site.__getitem__)
+
     def _drafts_for(self, model_keys: tuple[str, ...]) -> list[Demand]:
         if model_keys not in self._drafts:
             drafts = []
@@ -53,10 +58,15 @@ class Reach:
                 # A profile that KubeSpawner rejects fails its own spawns, and must not take the form with it.
                 with suppress(Exception):
                     pod = _pod(_overridden(variant, self._config.overrides(model_keys)))
-                    pod = withdraw_own_request(pod, self._config, node_requirements(self._site.__getitem__))
+                    pod = withdraw_own_request(pod, self._config, self._site_wide)
                     drafts.append(read_demand(pod["spec"]))
             self._drafts[model_keys] = drafts or [Demand()]
         return self._drafts[model_keys]
+
+
+def make_draft(settings: Settings) -> Any:
+    """KubeSpawner's pod for just these settings. Raises what it would raise for them in a spawn."""
+    return make_pod(name="draft", cmd=None, port=8888, image="draft", **settings)
 
 
 def plain_pod(read: Callable[[str], Any]) -> Manifest:
@@ -122,4 +132,4 @@ def _overridden(settings: Settings, overrides: Iterable[Mapping[str, Any]]) -> S
 
 def _pod(settings: Settings) -> Manifest:
     lists = {key: list(v.values()) for key in _LISTS if isinstance(v := settings[key], dict)}
-    return to_manifest(make_pod(name="draft", cmd=None, port=8888, image="draft", **(settings | lists)))
+    return to_manifest(make_draft(settings | lists))

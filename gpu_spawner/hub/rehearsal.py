@@ -38,8 +38,7 @@ async def rehearse(
         await twin.load_user_options()
     except Exception:
         spawner.log.debug("Cannot rehearse the profile of %s", spawner._log_name, exc_info=True)
-    for overrides in config.overrides(model_keys):
-        twin._apply_overrides(overrides)
+    twin._apply_gpu_overrides(model_keys)
     try:
         pod = to_manifest(await twin.get_pod_manifest())
     except Exception:

@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 
 from kubespawner.clients import load_config as load_cluster_config
 from kubespawner.clients import shared_client
-from kubespawner.objects import make_pod
 from traitlets import TraitError
 from traitlets.config import Config, Configurable
 
@@ -18,7 +17,7 @@ from gpu_spawner.core.config import ConfigError, GpuConfig, Place, nearest
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.files import load_config
-from gpu_spawner.hub.reach import Reach
+from gpu_spawner.hub.reach import Reach, make_draft
 
 
 @dataclass(frozen=True)
@@ -84,11 +83,8 @@ def _check_overrides(spawner: Any, config: GpuConfig) -> None:
             elif not callable(value):
                 try:
                     setattr(scratch, key, value)
-                    if key in (
-                        "extra_pod_config",
-                        "extra_container_config",
-                    ):  # their keys are checked only here
-                        make_pod(name="draft", cmd=None, port=8888, image="draft", **{key: value})
+                    if key in ("extra_pod_config", "extra_container_config"):
+                        make_draft({key: value})  # KubeSpawner checks their keys only as it builds a pod
                 except (TraitError, TypeError, ValueError, LookupError) as error:
                     problems.append(((*place, key), str(error)))
     if problems:

@@ -61,7 +61,7 @@ class ControlPlane:
         processes.start("etcd", command("etcd", etcd))
         self.api_server = processes.start("kube-apiserver", command("kube-apiserver", api_server))
         self.api_server.wait_until(self.api.is_ready)
-        self.scheduler = processes.start("kube-scheduler", command("kube-scheduler", client))
+        processes.start("kube-scheduler", command("kube-scheduler", client))
         controllers = command("kube-controller-manager", {**client, "controllers": _CONTROLLERS})
         processes.start("kube-controller-manager", controllers)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpu_spawner.core.nodes import SIMULATED_LABEL
+from gpu_spawner.core.nodes import HOSTNAME_LABEL, SIMULATED_LABEL
 from gpu_spawner.core.taints import Toleration
 from gpu_spawner.sandbox.api import Object
 
@@ -22,7 +22,7 @@ def node(
         "kind": "Node",
         "metadata": {
             "name": name,
-            "labels": {"kubernetes.io/hostname": name, SIMULATED_LABEL: "true", **(labels or {})},
+            "labels": {HOSTNAME_LABEL: name, SIMULATED_LABEL: "true", **(labels or {})},
         },
         "spec": {
             "taints": [
