@@ -1,0 +1,100 @@
+"""The routes under `gpu-spawner/api`. None counts as activity, or an open panel would defeat the culler."""
+
+import asyncio
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from jupyter_core.paths import jupyter_path
+from jupyter_server.auth.decorator import authorized, ws_authenticated
+from jupyter_server.base.handlers import APIHandler, JupyterHandler
+from jupyter_server.base.websocket import WebSocketMixin
+from tornado import web, websocket
+
+from gpu_spawner.lab.sampler import Sampler
+
+AUTH_RESOURCE = "gpu-spawner"
+
+
+class _Route(APIHandler):
+    auth_resource = AUTH_RESOURCE
+    _track_activity = False
+
+    def initialize(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    def set_default_headers(self) -> None:
+        super().set_default_headers()
+        self.set_header("Cache-Control", "no-store")
+
+
+class GpusRoute(_Route):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        self.finish(await self.sampler.latest(fresh=self.get_argument("fresh", "").lower() != "false"))
+
+
+class HistoryRoute(_Route):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        self.finish(json.dumps(self.sampler.history.as_columns(), separators=(",", ":")))
+
+
+class NotebookRoute(_Route):
+    @web.authenticated
+    @authorized
+    async def get(self, name: str) -> None:
+        self.finish(await asyncio.to_thread(_read_notebook, name))
+
+
+def _read_notebook(name: str) -> bytes:
+    for folder in jupyter_path("gpu-spawner", "notebooks"):
+        with suppress(OSError):
+            return Path(folder, f"{name}.ipynb").read_bytes()
+    raise web.HTTPError(404, f"The example notebook {name}.ipynb is not installed.")
+
+
+class StreamRoute(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
+    auth_resource = AUTH_RESOURCE
+    _sending: asyncio.Future[None] | None = None
+
+    def initialize(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+
+    @ws_authenticated
+    @authorized
+    async def get(self, *args: Any, **kwargs: Any) -> None:
+        await super().get(*args, **kwargs)
+
+    def open(self, *args: str, **kwargs: str) -> None:
+        super().open(*args, **kwargs)
+        self.sampler.watch(self._send)
+
+    def on_message(self, message: str | bytes) -> None:
+        """A viewer has nothing to say."""
+
+    def on_close(self) -> None:
+        self.sampler.unwatch(self._send)
+
+    def _send(self, sample: bytes) -> None:
+        # A viewer that has stopped reading misses samples, so that they do not pile up here.
+        if not self._sending or self._sending.done():
+            with suppress(websocket.WebSocketClosedError):
+                self._sending = asyncio.ensure_future(self.write_message(sample))
+                self._sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
+
+
+def routes(sampler: Sampler) -> list[Any]:
+    handlers = {
+        "gpus": GpusRoute,
+        "history": HistoryRoute,
+        "stream": StreamRoute,
+        "notebooks/(pytorch|tensorflow)": NotebookRoute,
+    }
+    return [
+        (f"/gpu-spawner/api/{path}", handler, {"sampler": sampler})
+        for path, handler in handlers.items()
+    ]

@@ -1,0 +1,65 @@
+"""The sandbox's GPUs: those that were granted, as busy and as full as the kernels' own CPU and memory."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from gpu_spawner.nvml.faults import Fault
+from gpu_spawner.nvml.sample import Device, Granted, Process, Reading, blank_device
+
+if TYPE_CHECKING:
+    import psutil
+
+_USUAL_MEMORY_GB = 16
+_IDLE_WATTS, _LIMIT_WATTS = 40, 250
+_IDLE_MHZ, _MAX_MHZ = 210, 1410
+
+
+class Simulation:
+    def __init__(self, grant: Granted | None) -> None:
+        self._grant = grant
+        self._kernels: dict[int, psutil.Process] = {}
+        self._temperature = 32.0
+
+    def read(self, kernels: Mapping[int, str]) -> Reading:
+        if not self._grant:
+            return Reading([], Fault("no_device"))
+        load, processes = self._measure(kernels) if kernels else (0, [])
+        self._temperature += (32 + 0.45 * load - self._temperature) / 8
+        gpus = [self._device(self._grant, 0, load, processes)]
+        gpus += [self._device(self._grant, index, 0, []) for index in range(1, self._grant["count"])]
+        return Reading(gpus)
+
+    def _measure(self, kernels: Mapping[int, str]) -> tuple[int, list[Process]]:
+        import psutil  # `check` asks about no kernels, and works without the `lab` extra
+
+        load, processes = 0.0, []
+        # The objects are kept, because each measures its CPU time since it was last asked.
+        before, self._kernels = self._kernels, {}
+        for pid, kernel_id in kernels.items():
+            with suppress(psutil.Error):
+                kernel = self._kernels[pid] = before.get(pid) or psutil.Process(pid)
+                load += kernel.cpu_percent()
+                name, held = kernel.name(), kernel.memory_info().rss
+                processes.append(
+                    Process(pid=pid, local=True, name=name, kernel_id=kernel_id, memory_bytes=held)
+                )
+        return min(100, round(load)), processes
+
+    def _device(self, grant: Granted, index: int, load: int, processes: list[Process]) -> Device:
+        total, profile = (grant["memory_gb"] or _USUAL_MEMORY_GB) * 2**30, grant["mig_profile"]
+        return {
+            **blank_device(index),
+            "name": f"{grant['model'] or 'GPU'}{f' MIG {profile}' if profile else ''}",
+            "mig": bool(profile),
+            "utilization_percent": None if profile else load,
+            "memory_used_bytes": min(total, sum(process["memory_bytes"] or 0 for process in processes)),
+            "memory_total_bytes": total,
+            "temperature_celsius": round(self._temperature) if index == 0 else 32,
+            "power_watts": _IDLE_WATTS + (_LIMIT_WATTS - _IDLE_WATTS) * load // 110,
+            "power_limit_watts": _LIMIT_WATTS,
+            "clock_mhz": _MAX_MHZ if load else _IDLE_MHZ,
+            "max_clock_mhz": _MAX_MHZ,
+            "throttle_reasons": [],
+            "processes": processes,
+        }
