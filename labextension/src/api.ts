@@ -1,0 +1,20 @@
+import { URLExt } from "@jupyterlab/coreutils";
+import { ServerConnection } from "@jupyterlab/services";
+
+const PREFIX = "gpu-spawner/api";
+
+export async function get<T>(server: ServerConnection.ISettings, route: string, query = ""): Promise<T> {
+  const url = URLExt.join(server.baseUrl, PREFIX, route) + query;
+  const response = await ServerConnection.makeRequest(url, {}, server);
+  if (!response.ok) throw await ServerConnection.ResponseError.create(response);
+  return (await response.json()) as T;
+}
+
+export function openStream(server: ServerConnection.ISettings): WebSocket {
+  const query = server.appendToken && server.token ? `?token=${encodeURIComponent(server.token)}` : "";
+  return new server.WebSocket(URLExt.join(server.wsUrl, PREFIX, "stream") + query);
+}
+
+export function hasStatus(error: unknown, status: number): boolean {
+  return error instanceof ServerConnection.ResponseError && error.response.status === status;
+}

@@ -1,0 +1,32 @@
+import type { JupyterFrontEnd } from "@jupyterlab/application";
+import type { IThemeManager } from "@jupyterlab/apputils";
+import type { TranslationBundle } from "@jupyterlab/translation";
+import { createContext, useContext } from "react";
+
+import type { Feed } from "./feed";
+import type { Preferences } from "./preferences";
+
+/** What every view shares. */
+export interface Shared {
+  app: JupyterFrontEnd;
+  feed: Feed;
+  preferences: Preferences;
+  themes: IThemeManager | null;
+  trans: TranslationBundle;
+}
+
+export const SharedContext = createContext<Shared | null>(null);
+
+export function useShared(): Shared {
+  const shared = useContext(SharedContext);
+  if (!shared) throw new Error("A GPU view was rendered outside its widget.");
+  return shared;
+}
+
+export const Command = {
+  show: "gpu-spawner:show",
+  openInMainArea: "gpu-spawner:open-in-main-area",
+  refresh: "gpu-spawner:refresh",
+  openExample: "gpu-spawner:open-example",
+  toggleStatus: "gpu-spawner:toggle-status",
+} as const;

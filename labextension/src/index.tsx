@@ -1,0 +1,158 @@
+import {
+  ILabShell,
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin,
+} from "@jupyterlab/application";
+import { ICommandPalette, IThemeManager, WidgetTracker } from "@jupyterlab/apputils";
+import { IDefaultFileBrowser } from "@jupyterlab/filebrowser";
+import { ISettingRegistry } from "@jupyterlab/settingregistry";
+import { IStatusBar } from "@jupyterlab/statusbar";
+import { ITranslator, nullTranslator } from "@jupyterlab/translation";
+import React from "react";
+
+import { Command, type Shared } from "./context";
+import { EXAMPLES, openExample } from "./examples";
+import { Feed } from "./feed";
+import { gpuIcon } from "./icon";
+import { Panel } from "./panel";
+import { Preferences } from "./preferences";
+import { Status } from "./status";
+import { View } from "./view";
+
+const PLUGIN_ID = "gpu-spawner:plugin";
+
+function makePanel(shared: Shared, id: string, inSidebar: boolean): View {
+  const panel = new View(shared, "live", () => <Panel inSidebar={inSidebar} />);
+  panel.id = id;
+  panel.addClass("jp-Gpu");
+  panel.title.icon = gpuIcon;
+  panel.title.caption = shared.trans.__("GPU");
+  panel.node.tabIndex = -1;
+  panel.node.setAttribute("role", "region");
+  panel.node.setAttribute("aria-label", shared.trans.__("GPU panel"));
+  return panel;
+}
+
+function addSidebar(shared: Shared, restorer: ILayoutRestorer | null): void {
+  const { app, trans } = shared;
+  const panel = makePanel(shared, "gpu-spawner-sidebar", true);
+  app.shell.add(panel, "right", { rank: 200, type: "GPU" });
+  restorer?.add(panel, panel.id);
+  app.commands.addCommand(Command.show, {
+    label: trans.__("Show the GPU Panel"),
+    execute: () => {
+      app.shell.activateById(panel.id);
+      panel.activate();
+    },
+  });
+}
+
+function addMainArea(shared: Shared, restorer: ILayoutRestorer | null): void {
+  const { app, trans } = shared;
+  const tracker = new WidgetTracker<View>({ namespace: "gpu-spawner" });
+  app.commands.addCommand(Command.openInMainArea, {
+    label: trans.__("Open the GPU Panel in the Main Area"),
+    execute: async () => {
+      let panel = tracker.find(() => true);
+      if (!panel) {
+        panel = makePanel(shared, "gpu-spawner-main", false);
+        panel.addClass("jp-mod-wide");
+        panel.title.label = trans.__("GPU");
+        panel.title.closable = true;
+        app.shell.add(panel, "main");
+        await tracker.add(panel);
+      }
+      app.shell.activateById(panel.id);
+    },
+  });
+  void restorer?.restore(tracker, { command: Command.openInMainArea, name: () => "main" });
+}
+
+function addStatus(shared: Shared, statusBar: IStatusBar): void {
+  const { app, preferences, trans } = shared;
+  statusBar.registerStatusItem(PLUGIN_ID, {
+    item: new View(shared, "occasional", () => <Status />),
+    align: "left",
+    rank: 3,
+    isActive: () => preferences.values.showInStatusBar,
+    activeStateChanged: preferences.changed,
+  });
+  app.commands.addCommand(Command.toggleStatus, {
+    label: trans.__("Show the GPU in the Status Bar"),
+    isToggled: () => preferences.values.showInStatusBar,
+    execute: () => preferences.set("showInStatusBar", !preferences.values.showInStatusBar),
+  });
+}
+
+function addCommands(shared: Shared, browser: IDefaultFileBrowser | null): void {
+  const { app, feed, trans } = shared;
+  app.commands.addCommand(Command.refresh, {
+    label: trans.__("Look for GPUs Again"),
+    execute: () => feed.refresh(),
+  });
+  const exampleOf = ({ example }: { example?: unknown }) =>
+    typeof example === "string" ? example : "pytorch";
+  app.commands.addCommand(Command.openExample, {
+    label: (args) => trans.__("Test the GPU with %1", EXAMPLES[exampleOf(args)]),
+    describedBy: { args: { type: "object", properties: { example: { enum: Object.keys(EXAMPLES) } } } },
+    execute: (args) => openExample(shared, exampleOf(args), browser?.model.path ?? ""),
+  });
+}
+
+function fillPalette({ app, trans }: Shared, palette: ICommandPalette): void {
+  const category = trans.__("GPU");
+  for (const command of [Command.show, Command.openInMainArea, Command.refresh, Command.toggleStatus]) {
+    if (app.commands.hasCommand(command)) palette.addItem({ command, category });
+  }
+  for (const example of Object.keys(EXAMPLES)) {
+    palette.addItem({ command: Command.openExample, category, args: { example } });
+  }
+}
+
+const plugin: JupyterFrontEndPlugin<void> = {
+  id: PLUGIN_ID,
+  description: "Shows this server's GPUs, and which notebooks hold their memory.",
+  autoStart: true,
+  optional: [
+    ITranslator,
+    ISettingRegistry,
+    IThemeManager,
+    ILabShell,
+    ILayoutRestorer,
+    IStatusBar,
+    ICommandPalette,
+    IDefaultFileBrowser,
+  ],
+  activate: (
+    app: JupyterFrontEnd,
+    translator: ITranslator | null,
+    registry: ISettingRegistry | null,
+    themes: IThemeManager | null,
+    labShell: ILabShell | null,
+    restorer: ILayoutRestorer | null,
+    statusBar: IStatusBar | null,
+    palette: ICommandPalette | null,
+    browser: IDefaultFileBrowser | null,
+  ) => {
+    const shared: Shared = {
+      app,
+      feed: new Feed(app.serviceManager.serverSettings),
+      preferences: new Preferences(),
+      themes,
+      trans: (translator ?? nullTranslator).load("gpu_spawner"),
+    };
+    registry?.load(PLUGIN_ID).then(
+      (settings) => shared.preferences.follow(settings),
+      (error: unknown) => console.error("The GPU panel's settings could not be loaded.", error),
+    );
+    addCommands(shared, browser);
+    addSidebar(shared, restorer);
+    // Jupyter Notebook's main area holds its one document and nothing else.
+    if (labShell) addMainArea(shared, restorer);
+    if (statusBar) addStatus(shared, statusBar);
+    if (palette) fillPalette(shared, palette);
+  },
+};
+
+export default plugin;

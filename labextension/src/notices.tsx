@@ -1,0 +1,111 @@
+import { PageConfig, URLExt } from "@jupyterlab/coreutils";
+import React from "react";
+
+import { Command, type Shared, useShared } from "./context";
+import { nearlyFull, type Sample } from "./sample";
+import { places } from "./wording";
+
+export interface Notice {
+  level: "error" | "warning";
+  text: string;
+}
+
+/** What is wrong. The texts hold no live figure, or a screen reader would repeat them every second. */
+export function noticesOf({ feed, preferences, trans }: Shared): Notice[] {
+  const { connection, sample } = feed;
+  if (connection === "missing") {
+    const text = trans.__(
+      "The gpu-spawner server extension is not running. Install gpu-spawner with its “lab” extra where the Jupyter server runs, and restart the server.",
+    );
+    return [{ level: "warning", text }];
+  }
+  const notices: Notice[] = [];
+  if (connection === "lost") {
+    const text = sample
+      ? trans.__("No connection to the server, so these figures are old. Trying again…")
+      : trans.__("No connection to the server. Trying again…");
+    notices.push({ level: "warning", text });
+  }
+  if (!sample) return notices;
+  if (sample.state === "error") {
+    notices.push({ level: "error", text: sample.message ?? trans.__("The GPUs cannot be read.") });
+  }
+  if (sample.mismatch) notices.push({ level: "warning", text: sample.mismatch });
+  const full = nearlyFull(sample, preferences.values.memoryWarningPercent);
+  if (full.length > 0) {
+    const text = trans.__(
+      "Memory is nearly full on %1. Shut down a kernel that you no longer need, or use smaller batches.",
+      places(trans, full),
+    );
+    notices.push({ level: "warning", text });
+  }
+  return notices;
+}
+
+export function Notices(): React.JSX.Element {
+  const shared = useShared();
+  const { app, feed, trans } = shared;
+  return (
+    <div role="status" className="jp-Gpu-notices">
+      {noticesOf(shared).map(({ level, text }) => (
+        <p key={text} className={`jp-Gpu-notice jp-mod-${level}`}>
+          {text}
+        </p>
+      ))}
+      {feed.connection !== "ok" && (
+        <button className="jp-Gpu-link" onClick={() => void app.commands.execute(Command.refresh)}>
+          {trans.__("Try again now")}
+        </button>
+      )}
+    </div>
+  );
+}
+
+/** What a reader must know to take the figures rightly. */
+export function caveatsOf({ trans }: Shared, sample: Sample): string[] {
+  const hasMig = sample.gpus.some((device) => device.mig);
+  const caveats = [
+    sample.simulated &&
+      trans.__("Simulated: there is no real GPU. The load mirrors your kernels' CPU and memory."),
+    sample.grant?.shared &&
+      (hasMig
+        ? trans.__("This slice is shared. Its memory includes other people's work.")
+        : trans.__("This GPU is shared. The figures are the whole card's, and include other people's work.")),
+    hasMig &&
+      trans.__(
+        "A MIG slice reports no utilization. Memory is the slice's; temperature, power and clocks are the whole card's.",
+      ),
+    sample.gpus.some((device) => device.unified_memory) &&
+      trans.__("This GPU uses the machine's memory, and has no memory figures of its own."),
+  ];
+  return caveats.filter((caveat) => typeof caveat === "string");
+}
+
+export function NoGpu({ sample }: { sample: Sample }): React.JSX.Element {
+  const { trans } = useShared();
+  const hubPrefix = PageConfig.getOption("hubPrefix");
+  // In these cases there may well be a GPU, which cannot be seen from here.
+  if (sample.grant || sample.reason === "other_vendor" || sample.reason === "no_bindings") {
+    return <p className="jp-Gpu-calm">{sample.message}</p>;
+  }
+  // The spawn page sends anyone whose server is running straight back to it. The home page can stop it.
+  return (
+    <div className="jp-Gpu-calm">
+      <p>{trans.__("This server has no GPU.")}</p>
+      {hubPrefix && (
+        <p className="jp-Gpu-quiet">
+          <a
+            className="jp-Gpu-link"
+            href={PageConfig.getOption("hubHost") + URLExt.join(hubPrefix, "home")}
+            target="_blank"
+            rel="noreferrer"
+          >
+            {trans.__("Get a GPU from the hub")}
+          </a>
+          <br />
+          {trans.__("Save your work, stop this server there, and pick a GPU as you start it again.")}
+        </p>
+      )}
+    </div>
+  );
+}

@@ -1,0 +1,41 @@
+import type { TranslationBundle } from "@jupyterlab/translation";
+
+import type { Device } from "./sample";
+
+const MIB = 2 ** 20;
+const GIB = 2 ** 30;
+
+export function bytes(trans: TranslationBundle, count: number): string {
+  return count < GIB
+    ? trans.__("%1 MiB", Math.round(count / MIB))
+    : trans.__("%1 GiB", (count / GIB).toFixed(1));
+}
+
+export function bytesOf(trans: TranslationBundle, used: number, total: number | null): string {
+  if (total === null) return bytes(trans, used);
+  return trans.__("%1 / %2 GiB", (used / GIB).toFixed(1), (total / GIB).toFixed(1));
+}
+
+export function percent(value: number): string {
+  return `${Math.round(value)}%`;
+}
+
+/** "GPU 0", or "GPUs 0, 3". */
+export function places(trans: TranslationBundle, devices: Device[]): string {
+  const indexes = [...new Set(devices.map((device) => device.index))];
+  return trans._n("GPU %2", "GPUs %2", indexes.length, indexes.join(", "));
+}
+
+export function throttling(trans: TranslationBundle, reasons: string[]): string {
+  const words: Record<string, string | undefined> = {
+    application_clocks: trans.__("a clock limit that an administrator set"),
+    power_cap: trans.__("its power limit"),
+    hardware_slowdown: trans.__("the hardware's protection against heat or power draw"),
+    sync_boost: trans.__("keeping pace with other GPUs"),
+    thermal: trans.__("high temperature"),
+    power_brake: trans.__("the power supply's brake signal"),
+    display_clock: trans.__("the display's clock setting"),
+  };
+  const causes = reasons.map((reason) => words[reason] ?? trans.__("a cause that the driver does not name"));
+  return trans.__("Slowed by %1.", causes.join("; "));
+}
