@@ -1,7 +1,9 @@
 """Finds the GPUs and reads them. Any call here may block for ever, so only the worker imports this."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import pynvml
@@ -12,6 +14,7 @@ from gpu_spawner.nvml.sample import Device, Process, Reading, Throttle, blank_de
 _NOT_SUPPORTED, _NOT_FOUND = 3, 6
 _NEVER_WORKS = {_NOT_SUPPORTED, 13, 25, 26}  # also: no such function, another struct version, deprecated
 _ENDS_READING = {"gpu_lost", "reset_required", "no_driver", "version_mismatch"}
+_SELDOM_SECONDS = 5
 _GRAPHICS_CLOCK, _MEMORY_CLOCK, _GPU_SENSOR = 0, 2, 0
 # 0x1, "idle", is no throttling.
 _THROTTLES: dict[Throttle, int] = {
@@ -25,7 +28,7 @@ _THROTTLES: dict[Throttle, int] = {
     "other": ~0x1FF,
 }
 # The bindings' unversioned names call only the newest of each, which older drivers lack.
-_PROCESS_LISTS = [
+_COMPUTE_LIST, *_RARE_LISTS = [
     tuple(f"nvmlDeviceGet{kind}RunningProcesses_v{version}" for version in (3, 2))
     for kind in ("Compute", "Graphics", "MPSCompute")
 ]
@@ -78,6 +81,9 @@ class _Gpu:
         self.known["name"] = own.ask("nvmlDeviceGetName") or card.ask("nvmlDeviceGetName")
         self.known["mig"] = own is not card
         self._max_clock = card.ask("nvmlDeviceGetMaxClockInfo", _GRAPHICS_CLOCK)
+        self._power_limit = self._memory_clock = None
+        self._rare_lists = _RARE_LISTS
+        self._seldom_due = 0.0
 
     def read(self) -> Device:
         card, own, device = self._card, self._own, self.known.copy()
@@ -87,12 +93,16 @@ class _Gpu:
             device["utilization_percent"] = rates.gpu
         if own.fault and device["memory_total_bytes"] is None and device["utilization_percent"] is None:
             raise own.fault
+        if (now := time.monotonic()) >= self._seldom_due:  # these hardly ever change
+            self._seldom_due, self._rare_lists = now + _SELDOM_SECONDS, _RARE_LISTS
+            self._power_limit = card.ask("nvmlDeviceGetEnforcedPowerLimit")
+            self._memory_clock = card.ask("nvmlDeviceGetClockInfo", _MEMORY_CLOCK)
         sensors = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
         device["temperature_celsius"] = card.first(sensors, _GPU_SENSOR)
         device["power_watts"] = _watts(card.ask("nvmlDeviceGetPowerUsage"))
-        device["power_limit_watts"] = _watts(card.ask("nvmlDeviceGetEnforcedPowerLimit"))
+        device["power_limit_watts"] = _watts(self._power_limit)
         device["clock_mhz"] = card.ask("nvmlDeviceGetClockInfo", _GRAPHICS_CLOCK)
-        device["memory_clock_mhz"] = card.ask("nvmlDeviceGetClockInfo", _MEMORY_CLOCK)
+        device["memory_clock_mhz"] = self._memory_clock
         device["max_clock_mhz"] = self._max_clock
         reasons = ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons")
         if (bits := card.first(reasons)) is not None:
@@ -112,11 +122,12 @@ class _Gpu:
             device["unified_memory"] = not device["mig"] and (bool(memory) or self._own.lacks(call))
 
     def _processes(self) -> list[Process] | None:
-        lists = [self._own.first(functions) for functions in _PROCESS_LISTS]
-        if lists[0] is None:
+        if (entries := self._own.first(_COMPUTE_LIST)) is None:
             return None
+        rare = {functions: found for functions in self._rare_lists if (found := self._own.first(functions))}
+        self._rare_lists = list(rare)
         memory: dict[int, int] = {}
-        for entry in (entry for entries in lists for entry in entries or ()):
+        for entry in chain(entries, *rare.values()):
             memory[entry.pid] = max(memory.get(entry.pid, 0), entry.usedGpuMemory or 0)
         return [
             Process(pid=pid, local=False, name=None, kernel_id=None, memory_bytes=amount or None)

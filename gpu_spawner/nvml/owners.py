@@ -17,7 +17,7 @@ from gpu_spawner.nvml.sample import Process
 
 _HOST_NAMESPACE = "pid:[4026531836]"  # a constant of the Linux kernel
 _DEVICE_FILE = re.compile(r"/dev/nvidia\d+$")
-_RESCAN_SECONDS = 5
+_RESCAN_SECONDS = 10  # sooner if the kernels or the driver's list change
 _MOST_ANCESTORS = 64
 
 
