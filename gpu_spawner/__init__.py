@@ -1,21 +1,26 @@
 """Pick a GPU in JupyterHub's spawn form on Kubernetes, and get exactly that GPU."""
 
 from importlib import import_module
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpu_spawner.checks.run import check
     from gpu_spawner.hub.setup import configure
     from gpu_spawner.hub.spawner import GPUSpawner
 
-__all__ = ["GPUSpawner", "configure"]
-__version__ = version("gpu-spawner")
+__all__ = ["GPUSpawner", "check", "configure"]
+__version__: str
 
 # Imported on first use, because only the hub's image has JupyterHub and KubeSpawner.
 _HUB_NAMES = {"GPUSpawner": "gpu_spawner.hub.spawner", "configure": "gpu_spawner.hub.setup"}
 
 
 def __getattr__(name: str) -> Any:
+    # These two wait as well, so that the processes which read NVML or try a framework start quickly.
+    if name == "__version__":
+        return import_module("importlib.metadata").version("gpu-spawner")
+    if name == "check":
+        return import_module("gpu_spawner.checks.run").check
     if name not in _HUB_NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

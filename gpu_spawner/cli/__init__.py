@@ -3,11 +3,12 @@
 import click
 
 from gpu_spawner import __version__
+from gpu_spawner.cli.check import check
 from gpu_spawner.cli.demo import demo
 from gpu_spawner.cli.inventory import inventory
 
 
-@click.group(commands=[demo, inventory], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[check, demo, inventory], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gpu-spawner")
 def main() -> None:
     """GPUs for JupyterHub on Kubernetes."""

@@ -1,0 +1,1 @@
+"""Finds out whether a server's GPUs work."""

@@ -1,0 +1,193 @@
+"""Turns a framework's trial into a finding, with the likeliest cause of a failure and its fix."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from gpu_spawner.checks import frameworks
+from gpu_spawner.checks.report import Finding, Status
+from gpu_spawner.checks.server import PICK_A_GPU
+from gpu_spawner.checks.trial import Trial
+from gpu_spawner.checks.visibility import count_expected, hides_all
+from gpu_spawner.core.hardware import vendor_of
+from gpu_spawner.nvml.sample import Sample
+
+_LONGEST_ERROR = 1000
+# The rest of a sentence that starts with the framework's name, and the fix.
+_Cause = tuple[str, str]
+
+
+def judge(name: str, trial: Trial, sample: Sample, computed: bool, environment: Mapping[str, str]) -> Finding:
+    """`computed` is whether any framework has shown that a GPU works."""
+    framework = frameworks.FRAMEWORKS[name]
+    gpus = list(zip_longest(trial.found or (), trial.tflops or ()))
+    details = {
+        "version": trial.version,
+        "build": trial.build,
+        "cuda_version": trial.cuda_version,
+        "gpus": [{"name": gpu, "tflops": tflops and round(tflops, 3)} for gpu, tflops in gpus],
+    }
+
+    def finding(status: Status, text: str, fix: str | None = None, error: str | None = None) -> Finding:
+        message = " ".join(filter(None, (framework.title, trial.version, f"{text}.")))
+        return Finding(name, framework.title, status, message, fix, error, details)
+
+    if not trial.installed:
+        return finding("skip", "is not installed")
+    if trial.fault or not gpus:
+        case = _Case(framework, trial, sample, computed, environment)
+        cause, fix = case.cause()
+        if trial.found and len(trial.found) > 1:
+            cause += f" (at GPU {len(trial.tflops or ())})"
+        return finding("fail", cause, fix, case.evidence())
+    if len(gpus) < (expected := count_expected(sample, environment)):
+        fix = "Look for a setting that hides GPUs from it. If there is none, tell your administrator."
+        return finding("fail", f"found only {len(gpus)} of {expected} GPUs", fix, _tail(trial.log))
+    speeds = ", ".join(f"{gpu} ({tflops:.3g} TFLOPS)" for gpu, tflops in gpus)
+    return finding("pass", f"matches the CPU's results on {speeds}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Case:
+    """A failed trial. Each question gives a cause, or None if that is not it."""
+
+    framework: frameworks.Framework
+    trial: Trial
+    sample: Sample
+    computed: bool
+    environment: Mapping[str, str]
+
+    def cause(self) -> _Cause:
+        trial = self.trial
+        if trial.fault == "wrong_result":
+            fix = "Do not trust this GPU's results. Try another GPU or release, and tell your administrator."
+            return "computed a wrong result", fix
+        if trial.fault == "wrong_device":
+            return "fell back to the CPU for part of the work", self._install()
+        # Some builds cannot even be imported without a driver, and are none the worse for that.
+        if trial.version is None and "libcuda.so" not in (trial.error or ""):
+            fix = "Its installation is broken, or clashes with another package: reinstall it."
+            return self._sign() or self._ending() or ("cannot be imported", fix)
+        cause, fix = (
+            (None if trial.found else self._wrong_build() or self._no_gpu() or self._hidden())
+            or self._newer_cuda()
+            or self._sign()
+            or self._ending()
+            or self._unexplained()
+        )
+        if (
+            not (trial.found or self.computed or self.sample["grant"])
+            and self.sample["reason"] == "no_bindings"
+        ):
+            fix = f"Pick a GPU in the spawn form, if you did not. {fix}"
+        return cause, fix
+
+    def evidence(self) -> str | None:
+        if self.trial.error:
+            return _shorten(self.trial.error)
+        if self.trial.build == "cpu" and not self.trial.fault:
+            return None
+        # The line that tells the cause is often far from the end.
+        for sign in frameworks.SIGNS:
+            for line in self.trial.log.splitlines():
+                if re.search(sign.pattern, line, re.IGNORECASE):
+                    return _shorten(line)
+        return _tail(self.trial.log)
+
+    def _wrong_build(self) -> _Cause | None:
+        build, needed = self.trial.build, self._needed_build()
+        if build == "cpu":
+            return "is built for the CPU only", self._install()
+        if build and needed and build != needed:
+            titles = frameworks.BUILD_TITLES
+            return f"is built for {titles[build]}, not for {titles[needed]}", self._install()
+        return None
+
+    def _no_gpu(self) -> _Cause | None:
+        sample, cause = self.sample, "found no GPU"
+        if sample["simulated"]:
+            return "cannot compute on a simulated GPU", "Run the check on a real GPU."
+        if self.computed:
+            return None
+        if sample["reason"] in ("no_library", "no_device") and not sample["grant"]:
+            return cause, PICK_A_GPU
+        if sample["reason"] not in (None, "no_bindings", "other_vendor"):
+            return cause, "Put right what failed above first."
+        return None
+
+    def _hidden(self) -> _Cause | None:
+        if variable := hides_all(self.sample["gpus"], self.environment):
+            return f"is kept from the GPU by {variable}", f"Unset {variable}."
+        for variable in self.framework.platform_variables:
+            if self.environment.get(variable, "").startswith("cpu"):
+                return f"is kept from the GPU by {variable}", f"Unset {variable}."
+        return None
+
+    def _newer_cuda(self) -> _Cause | None:
+        built, supported = self.trial.cuda_version, self.sample["cuda_version"]
+        # A driver runs builds for later minor versions too. One that found GPUs has a compatibility library.
+        if self.trial.found or not (0 < _major(supported) < _major(built)):
+            return None
+        cause = f"is built for CUDA {built}, but the driver supports only up to {supported}"
+        return cause, f"{self._older_build()} Or ask your administrator for a newer driver."
+
+    def _sign(self) -> _Cause | None:
+        text = f"{self.trial.error or ''}\n{self.trial.log}"
+        for sign in frameworks.SIGNS:
+            if re.search(sign.pattern, text, re.IGNORECASE):
+                major = _major(self.trial.cuda_version) or self._best_cuda()
+                return sign.cause, sign.fix.format(libraries=self.framework.libraries.format(major=major))
+        return None
+
+    def _ending(self) -> _Cause | None:
+        trial = self.trial
+        if trial.fault == "timeout":
+            fix = "A first run can be slow, so try a longer timeout. If it still hangs, restart your server."
+            return f"did not {'finish' if trial.version else 'load'} within {trial.ending}", fix
+        if trial.fault != "crash":
+            return None
+        fixes = {
+            "SIGKILL": "It probably ran out of RAM: shut down other kernels, or pick a larger profile.",
+            "SIGILL": "The build needs instructions that this machine's CPU lacks: install another build.",
+        }
+        usual = "Reinstall it in a new environment: libraries of mixed versions are the usual cause."
+        return f"crashed ({trial.ending})", fixes.get(trial.ending or "", usual)
+
+    def _unexplained(self) -> _Cause:
+        cause = "failed on the GPU" if self.trial.found else "found no GPU"
+        return cause, "Restart your server. If that does not help, show this report to your administrator."
+
+    def _needed_build(self) -> str | None:
+        if self.sample["gpus"] and not self.sample["simulated"]:
+            return "cuda"
+        grant = self.sample["grant"]
+        return frameworks.BUILD_FOR_VENDOR.get(vendor_of(grant["resource"] or "")) if grant else None
+
+    def _install(self) -> str:
+        return self.framework.installs[self._needed_build() or "cuda"].format(major=self._best_cuda())
+
+    def _older_build(self) -> str:
+        # Where the usual command does not name a CUDA, it would install the same build again.
+        if "{major}" in self.framework.installs["cuda"]:
+            return self._install()
+        return f"Install an older release, built for CUDA {self._best_cuda()}."
+
+    def _best_cuda(self) -> int:
+        usual = frameworks.USUAL_CUDA
+        return min(_major(self.sample["cuda_version"]) or usual, usual)
+
+
+def _major(version: str | None) -> int:
+    """0 if it is not known."""
+    match = re.match(r"([0-9]+)(\.|$)", version or "")
+    return int(match[1]) if match else 0
+
+
+def _shorten(text: str) -> str:
+    text, half = text.strip(), _LONGEST_ERROR // 2
+    return text if len(text) <= _LONGEST_ERROR else f"{text[:half]} ... {text[-half:]}"
+
+
+def _tail(log: str) -> str | None:
+    return _shorten("\n".join(log.strip().splitlines()[-5:])) or None

@@ -1,0 +1,64 @@
+"""A report as text and as HTML."""
+
+import re
+import textwrap
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpu_spawner.checks.report import Finding, Report
+
+# Each is a color that JupyterLab's themes set, and one for other viewers that suits light and dark.
+_COLORS = {
+    "pass": "var(--jp-success-color1, #388e3c)",
+    "warn": "var(--jp-warn-color1, #f57c00)",
+    "fail": "var(--jp-error-color1, #d32f2f)",
+    "skip": "var(--jp-border-color1, #888888)",
+}
+
+
+def as_text(report: "Report", width: int | None = None) -> str:
+    """With no `width`, lines are not folded."""
+    title_width = max(len(finding.title) for finding in report.findings)
+    lines = []
+    for finding in report.findings:
+        lead = f"{finding.status.upper()}  {finding.title:{title_width}}  "
+        indent = " " * len(lead)
+        error = f"Error: {finding.error}".splitlines() if finding.error else []
+        for text in [finding.message, *error, *([f"Fix: {finding.fix}"] if finding.fix else [])]:
+            for line in (
+                textwrap.wrap(text, max(width - len(lead), 30), break_on_hyphens=False) if width else [text]
+            ):
+                lines.append(lead + line)
+                lead = indent
+    return "\n".join([*lines, "", report.summary])
+
+
+def as_html(report: "Report") -> str:
+    # The classes keep MathJax from reading the text between two dollar signs as a formula.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="max-width: 60em">'
+        f"<p><strong>{escape(report.summary)}</strong></p>{''.join(map(_row, report.findings))}</div>"
+    )
+
+
+def _row(finding: "Finding") -> str:
+    parts = [f"<div>{_sentence(finding.message)}</div>"]
+    if finding.fix:
+        parts.append(f"<div><strong>Fix:</strong> {_sentence(finding.fix)}</div>")
+    if finding.error:
+        parts.append(
+            f'<details><summary style="cursor: pointer">What {escape(finding.title)} said</summary>'
+            f'<pre style="margin: 0.3em 0; white-space: pre-wrap">{escape(finding.error)}</pre></details>'
+        )
+    return (
+        '<div style="display: flex; flex-wrap: wrap; margin: 0.3em 0; padding: 0.2em 0.7em; '
+        f'border-left: 4px solid {_COLORS[finding.status]}">'
+        f'<strong style="width: 4em">{finding.status.upper()}</strong>'
+        f'<span style="width: 7.5em">{escape(finding.title)}</span>'
+        f'<div style="flex: 1 1 18em; min-width: 0; overflow-wrap: anywhere">{"".join(parts)}</div></div>'
+    )
+
+
+def _sentence(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))

@@ -1,0 +1,131 @@
+"""The frameworks that are checked, how to install each, and what their errors mean."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Framework:
+    title: str
+    installs: Mapping[str, str]
+    """How to get each kind of build. {major} is a CUDA that the driver supports."""
+    libraries: str
+    """How to get the CUDA libraries that it was built for. {major} is its own CUDA."""
+    platform_variables: tuple[str, ...] = ()
+    """Environment variables that keep it off the GPU when they are `cpu`."""
+
+
+FRAMEWORKS = {
+    "pytorch": Framework(
+        "PyTorch",
+        {
+            "cuda": "Run `pip uninstall torch`, then the command that pytorch.org gives for CUDA {major}.",
+            "rocm": "Run `pip uninstall torch`, then the command that pytorch.org gives for ROCm.",
+            "xpu": "Run `pip uninstall torch`, then the command that pytorch.org gives for Intel GPUs.",
+        },
+        "Reinstall it with its dependencies: `pip install --force-reinstall torch`.",
+    ),
+    "tensorflow": Framework(
+        "TensorFlow",
+        {
+            "cuda": 'Uninstall it, then run `pip install "tensorflow[and-cuda]"`.',
+            "rocm": "Replace it with AMD's build, tensorflow-rocm.",
+            "xpu": 'Run `pip install "intel-extension-for-tensorflow[xpu]"`.',
+        },
+        'Run `pip install "tensorflow[and-cuda]"`.',
+    ),
+    "jax": Framework(
+        "JAX",
+        {
+            "cuda": 'Remove any other jax-cuda packages, and run `pip install --upgrade "jax[cuda{major}]"`.',
+            "rocm": "Install AMD's ROCm plugin for JAX.",
+            "xpu": "Install Intel's plugin for JAX, intel-extension-for-openxla.",
+        },
+        'Run `pip install --upgrade "jax[cuda{major}]"`.',
+        ("JAX_PLATFORMS", "JAX_PLATFORM_NAME"),
+    ),
+    "cupy": Framework(
+        "CuPy",
+        {
+            "cuda": "Uninstall it, and run `pip install cupy-cuda{major}x`.",
+            "rocm": "Replace it with a build of CuPy for ROCm.",
+            "xpu": "CuPy has no build for Intel GPUs: uninstall it.",
+        },
+        'Run `pip install --upgrade "cupy-cuda{major}x[ctk]"`.',
+    ),
+}
+BUILD_FOR_VENDOR = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "xpu"}
+BUILD_TITLES = {"cpu": "the CPU only", "cuda": "CUDA", "rocm": "ROCm", "xpu": "Intel GPUs"}
+# The CUDA that is advised where the driver allows: all four are built for it, and it covers the most GPUs.
+USUAL_CUDA = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Sign:
+    pattern: str
+    """Sought in the error and the log, ignoring case."""
+    cause: str
+    fix: str
+
+
+_NO_KERNELS = "has no code for this GPU, which is too new or too old for the build"
+_OTHER_BUILD = (
+    "For a recent GPU, install the newest release, built for the newest CUDA. For an old one, install a "
+    "build for an older CUDA: CUDA 13 dropped the V100 and earlier. Or pick another GPU."
+)
+# The first that matches wins. One fault sets off others, so causes come before their effects.
+SIGNS = (
+    Sign(
+        r"driver on your system is too old|cudaErrorCallRequiresNewerDriver|UNSUPPORTED_PTX_VERSION"
+        r"|PTX was compiled with an unsupported toolchain",
+        "needs a newer CUDA than the driver supports",
+        "Install a build for an older CUDA, or ask your administrator for a newer driver.",
+    ),
+    Sign(
+        r"forward compatibility was attempted|COMPAT_NOT_SUPPORTED_ON_DEVICE|SYSTEM_DRIVER_MISMATCH"
+        r"|unsupported display driver / cuda driver",
+        "loaded a libcuda that does not belong to this machine's driver",
+        "Take the image's cuda/compat folder out of LD_LIBRARY_PATH, or tell your administrator.",
+    ),
+    Sign(
+        r"no kernel image is available|NO_BINARY_FOR_GPU|NoKernelImageForDevice|CUDA_ERROR_INVALID_PTX"
+        r"|minimum required Cuda capability|invalid value for --gpu-architecture|invalid device function"
+        r"|CUBLAS_STATUS_ARCH_MISMATCH|CUDNN_STATUS_(NOT_SUPPORTED_)?ARCH_MISMATCH",
+        _NO_KERNELS,
+        _OTHER_BUILD,
+    ),
+    Sign(
+        r"out.?of.?memory|RESOURCE_?EXHAUSTED|STATUS_ALLOC_FAILED",
+        "ran out of GPU memory",
+        "Shut down the kernels that hold it: the GPU panel lists them. On a shared GPU, others may hold it.",
+    ),
+    Sign(
+        r"busy or unavailable|DEVICE_UNAVAILABLE|DevicesUnavailable",
+        "found the GPU busy or unavailable",
+        "Shut down your other kernels: this GPU may allow only one process. Or tell your administrator.",
+    ),
+    Sign(
+        r"Cannot dlopen some GPU libraries|Unable to load cu\w+|Outdated cu\w+ installation"
+        r"|Loaded runtime CuDNN|cuDNN version incompatibility|DynamicLibNotFound|Failed to find CUDA headers"
+        r"|libdevice not found|No PTX compilation provider|undefined symbol: (__nvJitLink|cu|nccl)"
+        r"|lib(cudnn|cublas|cudart|cufft|curand|cusolver|cusparse|cupti|nvrtc|nvJitLink|nccl)[\w.*\[\]-]*"
+        r"(: cannot open shared object| not found)",
+        "lacks a CUDA library such as cuDNN, or found the wrong version of one",
+        "{libraries} If LD_LIBRARY_PATH names another CUDA, take that out.",
+    ),
+    # CUDA calls a driver insufficient also where it finds none, and 303 is "library not found".
+    Sign(
+        r"Found no NVIDIA driver|driver version is insufficient|UNKNOWN ERROR \(303\)"
+        r"|libcuda\.so[.\d]*: cannot open",
+        "found no CUDA driver that it can use",
+        "Ask your administrator whether the driver is recent enough for this build, and whether "
+        "NVIDIA_DRIVER_CAPABILITIES includes `compute`.",
+    ),
+    Sign(
+        r"DNN library initialization failed|Could not create cudnn handle|CUDNN_STATUS_NOT_INITIALIZED",
+        "could not start cuDNN",
+        "Free some GPU memory if it is nearly full. Otherwise cuDNN is of the wrong version. {libraries}",
+    ),
+    # Last, because TensorFlow also says this on GPUs where it goes on to work.
+    Sign(r"not built with CUDA kernel binaries compatible", _NO_KERNELS, _OTHER_BUILD),
+)
