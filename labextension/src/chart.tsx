@@ -4,6 +4,8 @@ import type uPlot from "uplot";
 import { useShared } from "./context";
 import type { Series } from "./history";
 
+const SHORTEST_SPAN_SECONDS = 60;
+
 interface Props {
   label: string;
   time: number[];
@@ -65,7 +67,9 @@ export function Chart({ label, time, values, top, onPoint }: Props): React.JSX.E
     if (!plot || now === undefined) return;
     plot.batch(() => {
       plot.setData([time, values], false);
-      plot.setScale("x", { min: now - seconds, max: now });
+      // A server that has just started fills the chart with what it has, or nothing would seem to move.
+      const span = Math.min(seconds, Math.max(now - time[0], SHORTEST_SPAN_SECONDS));
+      plot.setScale("x", { min: now - span, max: now });
       plot.setScale("y", { min: 0, max: Math.max(top, ...values.map((value) => value ?? 0)) });
     });
   }, [plot, time, values, top, seconds, theme]);

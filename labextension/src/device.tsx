@@ -34,7 +34,7 @@ export function DeviceCard({ device, isFull, startsOpen }: Props): React.JSX.Ele
         onClick={() => setChoice(!isOpen)}
       >
         <Caret tag="span" aria-hidden />
-        <b>{place}</b> <span className="jp-Gpu-name">{name}</span>
+        <b>{place}</b> <span>{name.replace(/^NVIDIA /, "")}</span>
       </button>
       {device.reason !== null ? (
         <p className="jp-Gpu-note jp-mod-error">{trans.__("This GPU cannot be read.")}</p>

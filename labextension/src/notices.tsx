@@ -33,10 +33,10 @@ export function noticesOf({ feed, preferences, trans }: Shared): Notice[] {
   if (sample.mismatch) notices.push({ level: "warning", text: sample.mismatch });
   const full = nearlyFull(sample, preferences.values.memoryWarningPercent);
   if (full.length > 0) {
-    const text = trans.__(
-      "Memory is nearly full on %1. Shut down a kernel that you no longer need, or use smaller batches.",
-      places(trans, full),
-    );
+    const advice = sample.grant?.shared
+      ? trans.__("Other people's work counts too, so see below how much of it is yours.")
+      : trans.__("Shut down a kernel that you no longer need, or use smaller batches.");
+    const text = trans.__("Memory is nearly full on %1. %2", places(trans, full), advice);
     notices.push({ level: "warning", text });
   }
   return notices;
@@ -64,6 +64,7 @@ export function Notices(): React.JSX.Element {
 /** What a reader must know to take the figures rightly. */
 export function caveatsOf({ trans }: Shared, sample: Sample): string[] {
   const hasMig = sample.gpus.some((device) => device.mig);
+  const unified = sample.gpus.filter((device) => device.unified_memory);
   const caveats = [
     sample.simulated &&
       trans.__("Simulated: there is no real GPU. The load mirrors your kernels' CPU and memory."),
@@ -75,8 +76,11 @@ export function caveatsOf({ trans }: Shared, sample: Sample): string[] {
       trans.__(
         "A MIG slice reports no utilization. Memory is the slice's; temperature, power and clocks are the whole card's.",
       ),
-    sample.gpus.some((device) => device.unified_memory) &&
-      trans.__("This GPU uses the machine's memory, and has no memory figures of its own."),
+    unified.length > 0 &&
+      trans.__(
+        "The memory of %1 is the machine's own, so there are no separate figures.",
+        places(trans, unified),
+      ),
   ];
   return caveats.filter((caveat) => typeof caveat === "string");
 }
@@ -84,8 +88,8 @@ export function caveatsOf({ trans }: Shared, sample: Sample): string[] {
 export function NoGpu({ sample }: { sample: Sample }): React.JSX.Element {
   const { trans } = useShared();
   const hubPrefix = PageConfig.getOption("hubPrefix");
-  // In these cases there may well be a GPU, which cannot be seen from here.
-  if (sample.grant || sample.reason === "other_vendor" || sample.reason === "no_bindings") {
+  // Then there may well be a GPU, and asking the hub for one would not help.
+  if (sample.grant || sample.reason === "other_vendor") {
     return <p className="jp-Gpu-calm">{sample.message}</p>;
   }
   // The spawn page sends anyone whose server is running straight back to it. The home page can stop it.

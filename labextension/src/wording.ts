@@ -37,5 +37,8 @@ export function throttling(trans: TranslationBundle, reasons: string[]): string 
     display_clock: trans.__("the display's clock setting"),
   };
   const causes = reasons.map((reason) => words[reason] ?? trans.__("a cause that the driver does not name"));
-  return trans.__("Slowed by %1.", causes.join("; "));
+  return trans.__(
+    "Slowed by %1.",
+    causes.reduce((a, b) => trans.__("%1 and %2", a, b)),
+  );
 }
