@@ -1,10 +1,13 @@
 """The package as users install it, away from the checkout, through to the demo in a browser."""
 
+import gzip
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tarfile
+import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,9 +45,18 @@ def home(tmp_path_factory):
     return home
 
 
-def install(home, requirement):
+def install(home, requirement, **options):
     run(home / "venv/bin/pip", "uninstall", "--yes", "gpu-spawner", cwd=home)
-    run(home / "venv/bin/pip", "install", requirement, cwd=home)
+    run(home / "venv/bin/pip", "install", "--no-compile", requirement, cwd=home, **options)
+
+
+def without_node(home):
+    """An environment whose Node is too old to be of use, and fails at whatever it is asked to run."""
+    (home / "old").mkdir(exist_ok=True)
+    for name in ("node", "npm"):
+        (home / "old" / name).write_text('#!/bin/sh\n[ "$1" = --version ] && echo v12.22.9\n')
+        (home / "old" / name).chmod(0o755)
+    return {**os.environ, "PATH": f"{home / 'old'}{os.pathsep}{os.environ['PATH']}"}
 
 
 @contextmanager
@@ -76,9 +88,22 @@ def is_alive(process):
         return False
 
 
+def open_panel(page):
+    page.locator(".jp-SideBar [data-id=gpu-spawner-sidebar]").click()
+    return page.locator("#gpu-spawner-sidebar")
+
+
 def test_the_wheel(home, sandbox):
     run(sys.executable, "-m", "build", "--outdir", home / "dist", cwd=home / "source")
     (wheel,) = (home / "dist").glob("*.whl")
+    (sdist,) = (home / "dist").glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert any(
+            "/labextension/build/gpu-spawner/static/remoteEntry" in name for name in archive.getnames()
+        )
+    with zipfile.ZipFile(wheel) as archive:
+        scripts = [name for name in archive.namelist() if "/labextensions/" in name and name.endswith(".js")]
+        assert 0 < sum(len(gzip.compress(archive.read(name))) for name in scripts) <= 59_000
 
     install(home, wheel)
     program = home / "venv/bin/gpu-spawner"
@@ -104,16 +129,28 @@ def test_the_wheel(home, sandbox):
         first.get_by_label("Number of GPUs").select_option("2")
         pod = open_lab(first, "first")
         assert (pod["spec"]["nodeName"], limits(pod)) == ("a100-1", {GPU: "2"})
+        expect(first.locator(".jp-Gpu-status")).to_contain_text("2 simulated GPUs")
+        panel = open_panel(first)
+        expect(panel.locator(".jp-Gpu-header")).to_have_text("2 A100-SXM4-40GBSimulated")
+        expect(panel.get_by_role("group")).to_have_count(2)
+        expect(panel.locator("canvas")).to_have_count(4)
+        expect(panel.get_by_role("status")).to_be_empty()
 
         second = log_in(browser, f"{url}/hub", "second")
         expect(second.locator("#gpu-models")).to_contain_text("3 of 8 free")
         pod = open_lab(second, "second")
         assert_no_gpu(pod)
         assert pod["spec"]["nodeName"].startswith("cpu-")
+        panel = open_panel(second)
+        expect(panel).to_contain_text("This server has no GPU.")
+        with second.context.expect_page() as hub:
+            panel.get_by_role("link", name="Get a GPU from the hub").click()
+        expect(hub.value.get_by_text("Stop My Server")).to_be_visible()
 
 
-def test_a_git_url(home):
-    install(home, f"gpu-spawner[demo] @ git+file://localhost{home}/source")
+def test_a_git_url_on_a_machine_without_node(home):
+    install(home, f"gpu-spawner[demo] @ git+file://localhost{home}/source", env=without_node(home))
+    assert list(home.glob("venv/share/jupyter/labextensions/gpu-spawner/static/remoteEntry.*.js"))
     with demo(home, signal.SIGKILL) as (url, _), chromium() as browser:
         page = log_in(browser, f"{url}/hub", "someone")
         page.get_by_role("radio", name="RTX 3070").check()
