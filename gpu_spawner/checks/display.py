@@ -8,13 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gpu_spawner.checks.report import Finding, Report
 
-# Each is a color that JupyterLab's themes set, and one for other viewers that suits light and dark.
-_COLORS = {
-    "pass": "var(--jp-success-color1, #388e3c)",
-    "warn": "var(--jp-warn-color1, #f57c00)",
-    "fail": "var(--jp-error-color1, #d32f2f)",
-    "skip": "var(--jp-border-color1, #888888)",
-}
+# These suit light and dark. JupyterLab would strip its own theme's variables from an untrusted notebook.
+_COLORS = {"pass": "#388e3c", "warn": "#f57c00", "fail": "#e53935", "skip": "#888888"}
 
 
 def as_text(report: "Report", width: int | None = None) -> str:
@@ -54,7 +49,7 @@ def _row(finding: "Finding") -> str:
     return (
         '<div style="display: flex; flex-wrap: wrap; margin: 0.3em 0; padding: 0.2em 0.7em; '
         f'border-left: 4px solid {_COLORS[finding.status]}">'
-        f'<strong style="width: 4em">{finding.status.upper()}</strong>'
+        f'<strong style="width: 4.5em">{finding.status.upper()}</strong>'
         f'<span style="width: 7.5em">{escape(finding.title)}</span>'
         f'<div style="flex: 1 1 18em; min-width: 0; overflow-wrap: anywhere">{"".join(parts)}</div></div>'
     )
