@@ -33,7 +33,7 @@ export function DeviceCard({ device, isFull, startsOpen }: Props): React.JSX.Ele
         title={name}
         onClick={() => setChoice(!isOpen)}
       >
-        <Caret tag="span" aria-hidden />
+        <Caret tag="span" />
         <b>{place}</b> <span>{name.replace(/^NVIDIA /, "")}</span>
       </button>
       {device.reason !== null ? (

@@ -84,7 +84,7 @@ export function ChartedFigure({ device, figure }: Props): React.JSX.Element {
   const moment = hasChart && point !== null ? time[point] : undefined;
   const value = moment === undefined ? device[figure.key] : (values?.[point ?? 0] ?? null);
   const label =
-    moment === undefined ? figure.label : `${figure.label}, ${new Date(moment * 1000).toLocaleTimeString()}`;
+    moment === undefined ? figure.label : trans.__("At %1", new Date(moment * 1000).toLocaleTimeString());
   return (
     <div className="jp-Gpu-figure" data-figure={figure.name}>
       <Row label={label} value={value === null ? null : figure.format(value)} />

@@ -67,14 +67,14 @@ function KernelName({ id }: { id: string }): React.JSX.Element {
   if (session?.type !== "notebook") {
     return (
       <>
-        <kernelIcon.react tag="span" className="jp-Gpu-kind" aria-hidden />
+        <kernelIcon.react tag="span" className="jp-Gpu-kind" />
         <span className="jp-Gpu-name">{kernelName(shared, id)}</span>
       </>
     );
   }
   return (
     <>
-      <notebookIcon.react tag="span" className="jp-Gpu-kind" aria-hidden />
+      <notebookIcon.react tag="span" className="jp-Gpu-kind" />
       <button
         className="jp-Gpu-name"
         title={trans.__("Open %1", session.path)}
@@ -95,7 +95,7 @@ function ProcessName({ holder }: { holder: Holder }): React.JSX.Element {
     : trans._n("%1 unidentified process", "%1 unidentified processes", count);
   return (
     <>
-      <terminalIcon.react tag="span" className="jp-Gpu-kind" aria-hidden />
+      <terminalIcon.react tag="span" className="jp-Gpu-kind" />
       <span className="jp-Gpu-name" title={text}>
         {text}
       </span>

@@ -51,7 +51,7 @@ function Header({ sample, inSidebar }: { sample: Sample | null; inSidebar: boole
           aria-label={openLabel}
           onClick={() => void app.commands.execute(Command.openInMainArea)}
         >
-          <launchIcon.react tag="span" width="16" height="16" display="block" />
+          <launchIcon.react tag="span" />
         </Button>
       )}
     </div>

@@ -52,7 +52,7 @@ export function Status(): React.JSX.Element | null {
           ⚠
         </span>
       ) : (
-        <gpuIcon.react tag="span" aria-hidden />
+        <gpuIcon.react tag="span" />
       )}
       {trans.__("%1: %2", subject(shared, sample), summary(shared, sample))}
     </button>

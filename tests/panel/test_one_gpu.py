@@ -68,6 +68,17 @@ def test_the_grant_and_the_figures_follow_the_gpu(tab, gpu):
     eventually(lambda: drawn(figure(tab.panel, "memory"))["heights"][-1:] == [pytest.approx(0.5, abs=0.06)])
 
 
+def test_a_chart_gives_the_value_under_the_pointer(tab, gpu):
+    chart = figure(tab.panel, "memory").get_by_role("img")
+    chart.hover(position={"x": 3, "y": 10})
+    expect(figure(tab.panel, "memory")).to_have_text(re.compile(r"At \d+:\d\d:\d\d.* / 40.0 GiB"))
+    gpu.memory_used = 33 * GIB
+    expect(tab.status).to_contain_text("33.0 / 40.0 GiB")
+    expect(figure(tab.panel, "memory")).not_to_contain_text("33.0")
+    tab.page.mouse.move(0, 0)
+    expect(figure(tab.panel, "memory")).to_have_text("Memory 33.0 / 40.0 GiB")
+
+
 def test_a_figure_that_is_not_reported_is_not_zero(tab, gpu):
     gpu.fail(NOT_SUPPORTED, "nvmlDeviceGetPowerUsage")
     expect(figure(tab.panel, "power")).to_have_text("Power not available")

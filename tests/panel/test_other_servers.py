@@ -53,10 +53,12 @@ def test_jupyter_notebook_has_the_panel_in_its_view_menu(browser, tmp_path):
         with Tab(browser, server, "notebooks/Untitled.ipynb") as tab:
             assert tab.requests == []
             for item in ("View", "Right Sidebar", "Show GPU"):
-                tab.page.get_by_text(item, exact=True).click()
+                tab.page.get_by_text(item, exact=True).filter(visible=True).click()
             expect(tab.panel.get_by_role("heading", level=2)).to_have_text("1 GPU")
             expect(figure(tab.panel, "utilization")).to_have_text("Utilization 63%")
-            expect(tab.panel.get_by_role("img")).to_have_accessible_name("Power over the last 15 minutes")
+            expect(tab.panel.locator(".jp-Gpu-chart")).to_have_accessible_name(
+                "Power over the last 15 minutes"
+            )
             expect(tab.panel.get_by_role("button", name="main area")).to_have_count(0)
 
             with tab.page.context.expect_page() as opened:
