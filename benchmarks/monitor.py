@@ -134,9 +134,7 @@ def gzipped_kb(folder):
     return sum(len(gzip.compress(file.read_bytes())) for file in Path(folder).rglob("*.js")) / 1000
 
 
-async def main(folder):
-    peer = folder / "peer"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", peer, PEER], check=True)
+async def main(folder, peer):
     with ExitStack() as stack:
         servers = {
             name: stack.enter_context(serving(folder / name, peer, *subject))
@@ -154,4 +152,8 @@ async def main(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        asyncio.run(main(Path(temporary)))
+        target = Path(temporary, "peer")
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", target, PEER], check=True
+        )
+        asyncio.run(main(Path(temporary), target))

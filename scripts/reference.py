@@ -5,11 +5,11 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import get_origin
 
 from pydantic import BaseModel
 
-from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.config import GpuConfig, section_in
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 
@@ -17,11 +17,18 @@ PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 def rows(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         is_plain = field.default is not None and not isinstance(field.default, BaseModel)
-        default = f"`{json.dumps(field.default).strip(chr(34))}`" if is_plain else ""
+        default = (
+            "required"
+            if field.is_required()
+            else f"`{json.dumps(field.default).strip(chr(34))}`"
+            if is_plain
+            else ""
+        )
         yield f"| `{prefix}{name}` | {default} | {field.description} |"
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if hasattr(kind, "model_fields"):
-                yield from rows(kind, f"{prefix}{name}." if kind is field.annotation else f"{name}.MODEL.")
+        if inner := section_in(field.annotation):
+            yield from rows(
+                inner, prefix + name + {dict: ".MODEL.", list: "[]."}.get(get_origin(field.annotation), ".")
+            )
 
 
 table = "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows(GpuConfig)])

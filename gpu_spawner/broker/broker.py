@@ -3,15 +3,20 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gpu_spawner.broker.line import Line, Ticket
 from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.nodes import read_node
+from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Demand, Pod, Priority, read_pod
-from gpu_spawner.core.snapshot import Coverage, Snapshot, Usage, priorities_of, read_priority_class
+from gpu_spawner.core.servers import Server, read_server
+from gpu_spawner.core.snapshot import Coverage, Snapshot
+from gpu_spawner.core.usage import Usage, priorities_of, read_priority_class
 from gpu_spawner.kube.informer import Informer
 from gpu_spawner.kube.paging import UNFINISHED_PODS
 
@@ -24,10 +29,22 @@ LANDING_SECONDS = 3.0
 
 class Broker:
     def __init__(
-        self, config: GpuConfig, apis: Callable[[str], Any], namespace: str, log: logging.Logger
+        self,
+        config: GpuConfig,
+        apis: Callable[[str], Any],
+        namespace: str,
+        log: logging.Logger,
+        component: str = "singleuser-server",
+        has_user_namespaces: bool = False,
     ) -> None:
         """Starts watching. `apis` gives the async Kubernetes client of an API group, by class name."""
         self.config = config
+        self.line = Line(self._note_change)
+        self.slow: set[str] = set()
+        """The claims whose pods may be without a node for longer than the site's timeout."""
+        self.quota_met_at = float("-inf")
+        self._changes = self._node_changes = 0
+        self._counted: dict[str, Server] = {}
         self._usage = Usage()
         self._claims: dict[str, Demand] = {}
         self._unplaced: dict[str, Demand] = {}
@@ -36,20 +53,19 @@ class Broker:
 
         core = apis("CoreV1Api")
         everywhere = config.watch == "cluster"
-        list_pods = (
-            core.list_pod_for_all_namespaces if everywhere else partial(core.list_namespaced_pod, namespace)
-        )
+        in_all, in_own = core.list_pod_for_all_namespaces, partial(core.list_namespaced_pod, namespace)
         self._nodes = Informer(
             "nodes",
             "it cannot tell which GPUs there are",
             core.list_node,
             partial(read_node, site_resources=config.resources),
             log,
+            self._node_changed,
         )
         self._pods = Informer(
             "pods in all namespaces" if everywhere else f"pods in {namespace}",
             "it cannot tell how many GPUs are free",
-            partial(list_pods, field_selector=UNFINISHED_PODS),
+            partial(in_all if everywhere else in_own, field_selector=UNFINISHED_PODS),
             read_pod,
             log,
             self._pod_changed,
@@ -61,20 +77,67 @@ class Broker:
             read_priority_class,
             log,
         )
+        # Apart from the pods above, because this one needs no more than KubeSpawner's own permissions.
+        self._servers = Informer(
+            "users' pods",
+            "it cannot count them toward limits and pools",
+            partial(
+                in_all if has_user_namespaces else in_own,
+                field_selector=UNFINISHED_PODS,
+                label_selector=f"component={component}",
+            ),
+            partial(read_server, site_resources=config.resources),
+            log,
+            lambda key, old, new: self._note_change(),
+        )
         self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes]
+        self._informers += [self._servers] if config.limits or config.pools else []
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
 
-    def snapshot(self) -> Snapshot:
+    @property
+    def nodes(self) -> list[Node] | None:
+        return list(self._nodes.records.values()) if self._nodes.has_listed else None
+
+    @property
+    def version(self) -> object:
+        """While it stays the same, so does the snapshot."""
+        return self._changes, [informer.is_live for informer in self._informers]
+
+    @property
+    def has_counted_servers(self) -> bool:
+        return self._servers.has_listed
+
+    def snapshot(self, ticket: Ticket | None = None) -> Snapshot:
+        """As the holder of this ticket sees it, or else a newcomer."""
         coverage: Coverage = "none"
+        claims = [*self._unplaced.values(), *self._claims.values()]
         if self._nodes.is_live and self._pods.is_live:
             coverage = "all" if self.config.watch == "cluster" else "some"
-        return Snapshot(
-            nodes=list(self._nodes.records.values()) if self._nodes.has_listed else None,
+        elif not self._nodes.has_listed and self._servers.is_live:
+            # All of a pool's machines then count as yet to start, and every server as a claim on them.
+            coverage, claims = "some", [server.demand for server in self._all_servers() if server.demand]
+        snapshot = Snapshot(
+            nodes=self.nodes,
             usage=self._usage,
-            claims=[*self._unplaced.values(), *self._claims.values()],
+            claims=claims,
             priorities=self._priorities_seen | priorities_of(self._classes.records.values()),
             coverage=coverage,
+            pools=self.config.pools,
         )
+        ahead = self.line.ahead(ticket, snapshot, self._node_changes)
+        return replace(snapshot, line=ahead) if ahead else snapshot
+
+    def held_by_user(self, apart_from: tuple[str, str] | None) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for server in self._all_servers():
+            if (server.user, server.name) != apart_from:
+                held[server.user] += server.gpus
+        return held
+
+    def _all_servers(self) -> list[Server]:
+        """Pods outlive the hub, and a server that is starting has none yet."""
+        servers = (*self._servers.records.values(), *self._counted.values())
+        return list({(server.user, server.name): server for server in servers}.values())
 
     async def first_list(self) -> None:
         """Returns at once, except in the first moments after start-up."""
@@ -100,11 +163,27 @@ class Broker:
         self._claims[claim_id] = demand
         self._landing[claim_id] = shape, time.monotonic() + LANDING_SECONDS
 
+    def count(self, claim_id: str, server: Server) -> None:
+        """Toward limits, until `release`. As for `claim`, with no `await` since the verdict."""
+        self._counted[claim_id] = server
+
     def release(self, claim_id: str) -> None:
+        self._note_change()
+        self._counted.pop(claim_id, None)
+        self.slow.discard(claim_id)
         self._claims.pop(claim_id, None)
         self._landing.pop(claim_id, None)
 
+    def _note_change(self) -> None:
+        self._changes += 1
+
+    def _node_changed(self, key: str, old: Node | None, new: Node | None) -> None:
+        if any(node and node.has_gpus for node in (old, new)):
+            self._node_changes += 1
+            self._note_change()
+
     def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:
+        self._note_change()
         self._unplaced.pop(key, None)
         if old:
             self._usage.remove(old)

@@ -48,8 +48,9 @@ def _step(doing: str) -> Iterator[None]:
 
 
 def _run(port: int | None, password: str | None) -> None:
+    from gpu_spawner.sandbox.autoscaler import Autoscaler
     from gpu_spawner.sandbox.cluster import GPU_RULES, Sandbox
-    from gpu_spawner.sandbox.demo import cluster_objects, hub_config
+    from gpu_spawner.sandbox.demo import cluster_objects, hub_config, node_groups
     from gpu_spawner.sandbox.hub import Hub
     from gpu_spawner.sandbox.processes import is_free
     from gpu_spawner.sandbox.programs import cache_folder, install_programs
@@ -62,6 +63,7 @@ def _run(port: int | None, password: str | None) -> None:
         with _step("Starting Kubernetes with simulated GPU nodes"):
             sandbox = stack.enter_context(Sandbox())
             sandbox.create(*cluster_objects())
+            stack.enter_context(Autoscaler(sandbox.api, node_groups()))
         with _step("Starting JupyterHub"):
             port = port or (_USUAL_PORT if is_free(_USUAL_PORT) else None)
             hub = Hub(sandbox, "hub", sandbox.hub_account("hub", GPU_RULES), hub_config(password), port)
@@ -72,6 +74,7 @@ def _run(port: int | None, password: str | None) -> None:
             f"  export KUBECONFIG={sandbox.control_plane.kubeconfig}\n"
             f"  {sandbox.programs / 'kubectl'} get pods -A -o wide\n"
             f"Logs are in {hub.process.log.parent}.\n"
+            f"The only H100 shows the line, and the A10G starts a machine. The user `student` has limits.\n"
             f"Ctrl-C stops the demo and deletes all of it, notebooks too.\n"
             f"\nLog in with any name and {'your' if password else 'any'} password at:",
             err=True,

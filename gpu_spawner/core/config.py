@@ -1,25 +1,28 @@
 """`gpu_config`. The reference page is generated from the descriptions here."""
 
 import difflib
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import Field, ValidationError
 
+from gpu_spawner.core import hardware
 from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.names import select_models, words
-from gpu_spawner.core.quantity import parse_quantity
-from gpu_spawner.core.taints import QUALIFIED_NAME, Toleration
+from gpu_spawner.core.fields import (
+    Count,
+    Duration,
+    ModelName,
+    ObjectName,
+    ResourceName,
+    Section,
+    Size,
+    TaintText,
+    Word,
+)
+from gpu_spawner.core.names import select_models
+from gpu_spawner.core.policy import Limit, Pool, Reservation
+from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
 
@@ -40,62 +43,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(word[:100].lower(), list(valid), n=1, cutoff=0)[0]
 
 
-def _taint(text: str) -> str:
-    Toleration.parse(text)
-    return text
-
-
-def _size(value: object) -> str:
-    size = parse_quantity(str(value))
-    if size < 2**20:
-        raise ValueError(f"{value} is less than 1Mi: write a size such as 8Gi")
-    return str(value).strip()
-
-
-def _resource_name(text: str) -> str:
-    if "/" not in text or not re.fullmatch(QUALIFIED_NAME, text, re.ASCII):
-        raise ValueError("not the name of an extended resource, such as nvidia.com/a100")
-    return text
-
-
-def _object_name(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
-        raise ValueError(f"{text[:80]!r} is not a Kubernetes name: use lower case, digits, '-' and '.'")
-    return text
-
-
-def _model_name(value: object) -> str:
-    # YAML reads a bare 3070 as a number.
-    if isinstance(value, bool) or not isinstance(value, str | int) or not words(str(value)[:200]):
-        raise ValueError("not the name of a model, such as A100")
-    return str(value).strip()
-
-
-ModelName = Annotated[str, Field(max_length=100), BeforeValidator(_model_name)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _tidy(cls, data: object) -> object:
-        """Keys ignore case, and a key with nothing after it counts as left out."""
-        if not isinstance(data, Mapping):
-            return {} if data is None else data
-        tidied = {}
-        for key, value in data.items():
-            known = str(key).strip().lower()
-            if known in tidied:
-                raise ValueError(f"{known} is given twice")
-            if known not in cls.model_fields:
-                tidied[key] = value
-            elif value is not None:
-                tidied[known] = value
-        return tidied
-
-
-class ModelSettings(_Section):
+class ModelSettings(Section):
     label: str | None = Field(None, max_length=100, description="The model's name in the form.")
     description: str | None = Field(None, max_length=500, description="A hint shown under the name.")
     override: dict[str, Any] = Field(
@@ -103,11 +51,11 @@ class ModelSettings(_Section):
     )
 
 
-class PodSettings(_Section):
-    runtime_class: Annotated[str, AfterValidator(_object_name)] | None = Field(
+class PodSettings(Section):
+    runtime_class: ObjectName | None = Field(
         None, description="The `runtimeClassName`, for nodes whose default runtime does not provide GPUs."
     )
-    shm_size: Annotated[str, BeforeValidator(_size)] | None = Field(
+    shm_size: Size | None = Field(
         None,
         description="The size of the memory-backed `/dev/shm`, such as `8Gi`. "
         "Unset, only the pod's memory limit bounds it.",
@@ -117,8 +65,8 @@ class PodSettings(_Section):
     )
 
 
-class GpuConfig(_Section):
-    tolerate: list[Annotated[str, AfterValidator(_taint)]] = Field(
+class GpuConfig(Section):
+    tolerate: list[TaintText] = Field(
         [],
         description="Taints, written `key=value:Effect`, that GPU pods tolerate and CPU pods do not, beside "
         "the vendors' own GPU taints. A value or effect that is left out matches any.",
@@ -126,9 +74,7 @@ class GpuConfig(_Section):
     keep_cpu_tolerations: bool = Field(
         False, description="Leave the site's GPU tolerations on CPU pods: for a cluster with no CPU nodes."
     )
-    watch: Annotated[
-        Literal["cluster", "namespace"], BeforeValidator(lambda value: str(value).strip().lower())
-    ] = Field(
+    watch: Annotated[Literal["cluster", "namespace"], Word] = Field(
         "cluster",
         description="Whose pods the hub reads. With `namespace`, only its own, and free counts are unknown.",
     )
@@ -137,8 +83,21 @@ class GpuConfig(_Section):
         description="Settings by model. A key matches as `gpu_model` does; of several, the later one wins.",
     )
     pod: PodSettings = Field(PodSettings(), description="Settings for every GPU pod, and for no other.")
-    resources: dict[Annotated[str, AfterValidator(_resource_name)], ModelName] = Field(
+    resources: dict[ResourceName, ModelName] = Field(
         {}, description="The site's own GPU resource names, and the model of each."
+    )
+    limits: list[Limit] = Field(
+        [], description="Who may have what. Of the rules that are for a user, the later wins, key by key."
+    )
+    reservations: list[Reservation] = Field([], description="Nodes that are for some groups alone.")
+    pools: list[Pool] = Field(
+        [], description="Node groups that may have no node now, or that the hub may not read."
+    )
+    max_wait: Duration = Field(
+        "30m", validate_default=True, description="The longest that anyone waits in line."
+    )
+    max_waiting: Count = Field(
+        20, description="The most servers that may wait in line. 0 turns the line off."
     )
 
     @cached_property
@@ -153,20 +112,58 @@ class GpuConfig(_Section):
         """The KubeSpawner overrides of a GPU pod, in order."""
         return [self.pod.override, *(self.models[key].override for key in model_keys)]
 
+    def reservation_of(self, taint: Taint) -> Reservation | None:
+        return next((each for each in self.reservations if each.toleration.tolerates(taint)), None)
+
 
 def parse_config(data: object) -> GpuConfig:
     try:
-        return GpuConfig.model_validate(data)
+        config = GpuConfig.model_validate(data)
     except ValidationError as error:
         raise ConfigError([_explain(problem) for problem in error.errors()]) from None
+    if problems := list(_contradictions(config)):
+        raise ConfigError(problems)
+    return config
+
+
+def section_in(annotation: object) -> type[Section] | None:
+    """The section that a field holds, by itself or in a list or a mapping."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
+
+
+def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
+    for index, reservation in enumerate(config.reservations):
+        place, toleration = ("reservations", index), reservation.toleration
+        if hardware.tolerates_gpu_taint(toleration, config.resources):
+            yield place, f"every GPU pod tolerates {toleration.key}: use a taint of its own"
+        elif any(map(toleration.overlaps, config.tolerations)):
+            yield place, "`tolerate` covers its taint, which would open its nodes to everyone"
+        elif toleration.effect == "PreferNoSchedule":
+            yield place, "a PreferNoSchedule taint keeps nobody out: use NoSchedule"
+        for earlier in config.reservations[:index]:
+            if earlier.name == reservation.name or earlier.toleration.overlaps(toleration):
+                yield place, f"it has the name or the taint of the earlier reservation {earlier.name}"
+    for index, pool in enumerate(config.pools):
+        if not hardware.is_gpu_resource(pool.resource, config.resources):
+            yield ("pools", index, "resource"), "not a vendor's GPU resource: list it under `resources`"
+        if any(
+            earlier.pin == pool.pin and earlier.resource == pool.resource for earlier in config.pools[:index]
+        ):
+            yield ("pools", index), "an earlier pool has the same node_selector and resource"
 
 
 def _explain(problem: Mapping[str, Any]) -> tuple[Place, str]:
     place = tuple(part for part in problem["loc"] if part != "[key]")
     if problem["type"] == "extra_forbidden":
-        sections: dict[object, type[_Section]] = {"pod": PodSettings, "models": ModelSettings}
-        section = sections[place[0]] if len(place) > 1 else GpuConfig
-        return place, f"unknown key; the nearest valid one is {nearest(place[-1], section.model_fields)}"
+        section: type[Section] = GpuConfig
+        for part in place[:-1]:  # the other parts are places in a list, or models' names
+            if part in section.model_fields:
+                section = section_in(section.model_fields[part].annotation) or section
+        return place, f"unknown key; the nearest valid one is {nearest(str(place[-1]), section.model_fields)}"
     if problem["type"] == "model_type":
         return place, "should be a mapping of keys to values"
+    if problem["type"] == "missing":
+        return place, "this key is required"
     return place, problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

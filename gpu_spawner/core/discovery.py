@@ -110,17 +110,36 @@ def discover(
         name = model.replace("-", " ")
         if not site_model:
             name = f"{vendor} {name}" if found.model else f"{name} (model unknown)"
-            if model in hardware.SOLD_IN_SEVERAL_SIZES:
-                model = f"{vendor}-{model}"  # an offer called just A100 would keep `a100` from meaning all
+            model = _unambiguous(model, vendor)
         if found.mig_profile:
-            size = re.search(r"g\.([0-9]{1,4})gb", found.mig_profile)
-            memory_gb = int(size[1]) if size else None
+            memory_gb = _memory_of_profile(found.mig_profile)
         elif site_model and not _same_card(site_model, found.model):
             memory_gb = hardware.memory_of_model(model)
         else:
             memory_gb = found.memory_gb or hardware.memory_of_model(found.model or model)
         gpu = Gpu(model, name, vendor, resource, found.mig_profile, found.sharing, memory_gb)
         yield Supply(gpu, units, noted.pin)
+
+
+def declared_gpu(
+    product: str, resource: str, profile: str | None, shared: bool, memory_gb: int | None
+) -> Gpu:
+    """The kind that an admin describes, named as discovery would name it."""
+    vendor, model = hardware.vendor_of(resource), model_of(product) or product
+    memory_gb = memory_gb or (_memory_of_profile(profile) if profile else hardware.memory_of_model(model))
+    name = f"{vendor} {model.replace('-', ' ')}".strip()
+    sharing: Sharing | None = "time-slicing" if shared else None
+    return Gpu(_unambiguous(model, vendor), name, vendor, resource, profile, sharing, memory_gb)
+
+
+def _unambiguous(model: str, vendor: str) -> str:
+    """An offer called just A100 would keep `a100` from meaning all of them."""
+    return f"{vendor}-{model}" if vendor and model in hardware.SOLD_IN_SEVERAL_SIZES else model
+
+
+def _memory_of_profile(profile: str) -> int | None:
+    size = re.search(r"g\.([0-9]{1,4})gb", profile)
+    return int(size[1]) if size else None
 
 
 def _same_card(site_model: str, labelled_model: str) -> bool:

@@ -7,14 +7,8 @@ from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Pod, read_pod
-from gpu_spawner.core.snapshot import (
-    Coverage,
-    PriorityClass,
-    Snapshot,
-    Usage,
-    priorities_of,
-    read_priority_class,
-)
+from gpu_spawner.core.snapshot import Coverage, Snapshot
+from gpu_spawner.core.usage import PriorityClass, Usage, priorities_of, read_priority_class
 
 
 def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -64,4 +58,5 @@ def read_snapshot(
         priorities={pod.priority_class: pod.priority for pod in counted if pod.priority_class}
         | priorities_of(classes),
         coverage=coverage,
+        pools=config.pools,
     )

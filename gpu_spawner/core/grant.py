@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from gpu_spawner.core.discovery import Gpu
-from gpu_spawner.core.selectors import Pin
+from gpu_spawner.core.selectors import Pin, Requirement
 from gpu_spawner.core.taints import Toleration
 
 GPU_LABEL = "gpu-spawner/gpu"
@@ -21,7 +21,15 @@ class Grant:
     shared: bool
     tolerations: tuple[Toleration, ...]
     pins: tuple[Pin, ...] = ()
-    """The pod's node must meet one of these. Empty where the site's own pod asked."""
+    """The pod's node must meet one of these. Empty where the site's own pod asked, and may."""
+    preferred: tuple[Requirement, ...] = ()
+    reservations: frozenset[str] = frozenset()
+    """Those whose nodes it may use."""
+    is_sites_own: bool = False
+    startup_seconds: float = 0
+    """What a new machine would take, if the pod can cause one."""
+    starts_machine: bool = False
+    """No running node was known to have room."""
 
     @property
     def facts(self) -> dict[str, object]:

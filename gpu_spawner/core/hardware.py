@@ -1,7 +1,7 @@
 """Tables of what vendors and clouds call things, and how much memory their cards have."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from gpu_spawner.core.names import words
 from gpu_spawner.core.taints import Toleration
@@ -78,6 +78,10 @@ _NOMINAL_GB = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94,
 
 def is_gpu_resource(name: str, site_resources: Collection[str]) -> bool:
     return bool(_RESOURCES.fullmatch(name)) or name.removesuffix(".shared") in site_resources
+
+
+def count_gpus(requests: Mapping[str, int], site_resources: Collection[str]) -> int:
+    return sum(amount for name, amount in requests.items() if is_gpu_resource(name, site_resources))
 
 
 def may_be_gpu_resource(name: str) -> bool:

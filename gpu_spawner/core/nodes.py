@@ -7,6 +7,7 @@ from typing import Any
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.discovery import Supply, discover
+from gpu_spawner.core.policy import Pool
 from gpu_spawner.core.quantity import Amounts, parse_amounts
 from gpu_spawner.core.taints import Taint
 
@@ -38,6 +39,12 @@ class Node:
     """True also for a node whose GPUs do not work."""
     trouble: str | None
     """Why nobody can have this node's GPUs, worded to follow "the node"."""
+    may_be_starting: bool = False
+    planned_by: Pool | None = None
+    """Set for a machine that a pool can start. Then only the pool's own labels and resource are known."""
+
+    def capacity(self, resource: str) -> int:
+        return self.allocatable.get(resource, sys.maxsize if self.planned_by else 0)
 
 
 def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) -> Node:
@@ -61,18 +68,19 @@ def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) ->
         condition.get("type") == "Ready" and _text(condition.get("status")).lower() == "true"
         for condition in status.get("conditions") or ()
     )
-    trouble = None
+    trouble, may_be_starting = None, False
     if metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in taints):
         trouble = "is leaving the cluster"
     elif spec.get("unschedulable"):
         trouble = "is cordoned"
     elif not ready:
-        trouble = "is not ready"
+        trouble, may_be_starting = "is not ready", not supplies
     elif labels.get("nvidia.com/gpu.product", "").endswith("-MIG-INVALID"):
         trouble, supplies = "has a MIG layout that the device plugin rejects (MIG-INVALID)", ()
     elif not supplies:
         trouble = "has no healthy GPU" if installed else "advertises no GPU resource that is known here"
-    return Node(name, labels, taints, allocatable, supplies, has_gpus=True, trouble=trouble)
+        may_be_starting = not installed
+    return Node(name, labels, taints, allocatable, supplies, True, trouble, may_be_starting)
 
 
 def is_labelled_as_gpu_node(labels: Mapping[str, str]) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gpu_spawner.core import hardware
@@ -15,8 +16,9 @@ from gpu_spawner.core.nodes import (
     is_labelled_as_gpu_node,
 )
 from gpu_spawner.core.pods import container_requests, requests_of
-from gpu_spawner.core.selectors import Pin, Requirement, required_terms
+from gpu_spawner.core.selectors import PREFERRED, REQUIRED, Pin, Requirement, preferred_terms, required_terms
 from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.tolerations import tolerate, withdraw
 
 Manifest = dict[str, Any]
 
@@ -24,7 +26,6 @@ _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 # Left alone, TensorFlow and JAX take nearly all of a card's memory at start, and the neighbours get none.
 _SHARED_ENVIRONMENT = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 _SHM_VOLUME = "gpu-spawner-shm"
-_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 _NO_GPU_LABELS = [
     Requirement(GPU_PRESENT_LABEL, "NotIn", ("true",)),
     *(Requirement(key, "DoesNotExist") for key in GPU_NODE_LABELS),
@@ -72,24 +73,29 @@ def withdraw_own_request(pod: Manifest, config: GpuConfig, site_wide: Collection
                     e for e in expressions if not withdrawn(e["key"], e["operator"], e.get("values") or ())
                 ]
                 if not expressions and not term.get("matchFields"):  # now any node will do
-                    del _node_affinity(spec)["requiredDuringSchedulingIgnoredDuringExecution"]
+                    del _node_affinity(spec)[REQUIRED]
                     break
     _drop_gpu_resources(spec, config)
     return pod
 
 
-def place_on_gpu(pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str) -> Manifest:
+def place_on_gpu(
+    pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str, nodes: Sequence[Node] | None = None
+) -> Manifest:
     pod = copy.deepcopy(pod)
     spec = pod["spec"]
-    if grant.pins:
+    if not grant.is_sites_own:
         _drop_gpu_resources(spec, config)
         server = next((c for c in spec["containers"] if c.get("name") == "notebook"), spec["containers"][0])
         resources = _part(server, "resources")
         for side in ("limits", "requests"):
             _part(resources, side)[grant.resource] = str(grant.count)
+    if grant.pins:
         _require(spec, grant.pins)
-    _prefer(spec, None)
-    _tolerate(spec, grant.tolerations)
+    _prefer(spec, [[requirement] for requirement in grant.preferred])
+    if others := [each.toleration for each in config.reservations if each.name not in grant.reservations]:
+        withdraw(spec, lambda toleration: any(map(toleration.overlaps, others)), nodes)
+    tolerate(spec, grant.tolerations)
     if config.pod.runtime_class:
         spec["runtimeClassName"] = config.pod.runtime_class
 
@@ -118,10 +124,20 @@ def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node] | None)
     for container in _containers(spec):
         # CUDA images set `all`, which shows every GPU of the node to a pod that asked for none.
         _set_environment(container, {_VISIBLE_DEVICES: "void"})
-    if not config.keep_cpu_tolerations:
-        _drop_gpu_tolerations(spec, config, nodes)
-    _prefer(spec, _NO_GPU_LABELS + _not_on_unlabelled(nodes or ()))
+    if config.reservations or not config.keep_cpu_tolerations:
+        withdraw(spec, partial(_is_not_for_cpu_pods, config), nodes)
+    _prefer(spec, [_NO_GPU_LABELS + _not_on_unlabelled(nodes or ())])
     return pod
+
+
+def _is_not_for_cpu_pods(config: GpuConfig, toleration: Toleration) -> bool:
+    return any(toleration.overlaps(each.toleration) for each in config.reservations) or (
+        not config.keep_cpu_tolerations
+        and (
+            hardware.tolerates_gpu_taint(toleration, config.resources)
+            or any(map(toleration.overlaps, config.tolerations))
+        )
+    )
 
 
 def _part(parent: Manifest, key: str) -> Manifest:
@@ -165,24 +181,23 @@ def _require(spec: Manifest, pins: Sequence[Pin]) -> None:
             terms.append(term)
         else:
             terms += [copy.deepcopy({**term, "matchExpressions": own + pin}) for pin in alternatives]
-    _node_affinity(spec)["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}
+    _node_affinity(spec)[REQUIRED] = {"nodeSelectorTerms": terms}
 
 
-def _prefer(spec: Manifest, requirements: list[Requirement] | None) -> None:
-    """Replace or remove our preference for nodes without GPUs, and keep the site's preferences."""
+def _prefer(spec: Manifest, preferences: Iterable[list[Requirement]]) -> None:
+    """Add these in place of our preference for nodes without GPUs, and keep the site's preferences."""
     marks = [requirement.to_manifest() for requirement in _NO_GPU_LABELS]
-    before = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(_PREFERRED) or []
+    before = preferred_terms(spec)
     terms = [
         term
         for term in before
         if ((term.get("preference") or {}).get("matchExpressions") or [])[: len(marks)] != marks
     ]
-    if requirements:
-        terms.append(
-            {"weight": 100, "preference": {"matchExpressions": [r.to_manifest() for r in requirements]}}
-        )
+    for requirements in preferences:
+        term = {"weight": 100, "preference": {"matchExpressions": [r.to_manifest() for r in requirements]}}
+        terms += [] if term in terms else [term]
     if terms != before:
-        _node_affinity(spec)[_PREFERRED] = terms
+        _node_affinity(spec)[PREFERRED] = terms
 
 
 def _not_on_unlabelled(nodes: Iterable[Node]) -> list[Requirement]:
@@ -197,37 +212,6 @@ def _not_on_unlabelled(nodes: Iterable[Node]) -> list[Requirement]:
             if key in node.labels:
                 found.setdefault(key, set()).add(node.labels[key])
     return [Requirement(key, "NotIn", tuple(sorted(found[key])[:_MOST_NAMED])) for key in sorted(found)]
-
-
-def _tolerate(spec: Manifest, tolerations: Iterable[Toleration]) -> None:
-    own = spec.get("tolerations") or []
-    present = set(map(Toleration.from_manifest, own))
-    spec["tolerations"] = own + [item.to_manifest() for item in tolerations if item not in present]
-
-
-def _drop_gpu_tolerations(spec: Manifest, config: GpuConfig, nodes: Sequence[Node] | None) -> None:
-    """A toleration that is wider than the GPU taints is narrowed to the other taints that it covers now."""
-
-    def opens_gpu_nodes(toleration: Toleration) -> bool:
-        return (
-            # With no nodes known it cannot be narrowed, and the pod might be left with nowhere to run.
-            (not toleration.key and nodes is not None)
-            or hardware.tolerates_gpu_taint(toleration, config.resources)
-            or any(map(toleration.overlaps, config.tolerations))
-        )
-
-    own = spec.get("tolerations") or []
-    dropped = [item for item in map(Toleration.from_manifest, own) if opens_gpu_nodes(item)]
-    if not dropped:
-        return
-    spec["tolerations"] = [item for item in own if Toleration.from_manifest(item) not in dropped]
-    taints = {taint for node in nodes or () for taint in node.taints if not taint.is_lifecycle}
-    narrowed = (
-        Toleration(taint.key, taint.value, taint.effect)
-        for taint in sorted(taints, key=str)
-        if any(toleration.tolerates(taint) for toleration in dropped)
-    )
-    _tolerate(spec, [toleration for toleration in narrowed if not opens_gpu_nodes(toleration)])
 
 
 def _mount_shm(spec: Manifest, container: Manifest, size: str | None) -> None:

@@ -2,14 +2,14 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_spawner.core.grant import CLAIM_ANNOTATION
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.quantity import Amounts, parse_amounts
-from gpu_spawner.core.selectors import Requirement, Term, required_terms
+from gpu_spawner.core.selectors import Requirement, Term, preferred_terms, required_terms
 from gpu_spawner.core.taints import Toleration
 
 
@@ -22,18 +22,36 @@ class Demand:
     terms: tuple[Term, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     priority_class: str = ""
+    preferred: tuple[tuple[int, Term], ...] = ()
+    """Each with its weight."""
 
     def selects(self, node: Node) -> bool:
+        if pool := node.planned_by:  # its other labels are not known yet, and may well be right
+            return any(
+                all(each.matches(node.labels) for each in requirements if each.key in pool.node_selector)
+                for requirements in self._alternatives()
+            )
         return all(requirement.matches(node.labels) for requirement in self.selector) and (
             not self.terms or any(term.matches(node.name, node.labels) for term in self.terms)
         )
 
     def may_run_on(self, node: Node) -> bool:
+        if (pool := node.planned_by) and not any(set(pool.pin) <= set(each) for each in self._alternatives()):
+            return False
         return self.selects(node) and all(
             any(toleration.tolerates(taint) for toleration in self.tolerations)
             for taint in node.taints
             if taint.repels
         )
+
+    def by_preference(self, nodes: Sequence[Node]) -> Sequence[Node]:
+        def score(node: Node) -> int:
+            return sum(weight for weight, term in self.preferred if term.matches(node.name, node.labels))
+
+        return sorted(nodes, key=score, reverse=True) if self.preferred else nodes
+
+    def _alternatives(self) -> list[tuple[Requirement, ...]]:
+        return [self.selector + term.labels for term in self.terms] or [self.selector]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +104,10 @@ def read_demand(spec: Mapping[str, Any]) -> Demand:
         terms=tuple(map(Term.from_manifest, required_terms(spec))),
         tolerations=tuple(map(Toleration.from_manifest, spec.get("tolerations") or ())),
         priority_class=spec.get("priorityClassName") or "",
+        preferred=tuple(
+            (int(item.get("weight") or 0), Term.from_manifest(item.get("preference") or {}))
+            for item in preferred_terms(spec)
+        ),
     )
 
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
 
 @dataclass(frozen=True, slots=True, order=True)
 class Requirement:
@@ -64,6 +67,12 @@ class Term:
 
 def required_terms(spec: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The pod spec's own list of required node affinity terms."""
-    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
-    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}
-    return required.get("nodeSelectorTerms") or []
+    return (_node_affinity(spec).get(REQUIRED) or {}).get("nodeSelectorTerms") or []
+
+
+def preferred_terms(spec: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return _node_affinity(spec).get(PREFERRED) or []
+
+
+def _node_affinity(spec: Mapping[str, Any]) -> Mapping[str, Any]:
+    return (spec.get("affinity") or {}).get("nodeAffinity") or {}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 _EFFECTS = {effect.lower(): effect for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute")}
-_NAME = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
-QUALIFIED_NAME = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_NAME}"
-_SPELLING = re.compile(rf"({QUALIFIED_NAME})(?:=({_NAME})?)?(?::(\w+))?", re.ASCII)
+LABEL_VALUE = r"[A-Za-z0-9](?:[\w.-]{0,61}[A-Za-z0-9])?"
+QUALIFIED_NAME = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{LABEL_VALUE}"
+_SPELLING = re.compile(rf"({QUALIFIED_NAME})(?:=({LABEL_VALUE})?)?(?::(\w+))?", re.ASCII)
 
 # A node with one of these is about to go, or unwell, even if the site's pods tolerate it.
 _LEAVING = (
@@ -75,6 +75,9 @@ class Toleration:
         if self.effect:
             manifest["effect"] = self.effect
         return manifest
+
+    def as_taint(self) -> Taint:
+        return Taint(self.key, self.value or "", self.effect or "NoSchedule")
 
     def tolerates(self, taint: Taint) -> bool:
         return (

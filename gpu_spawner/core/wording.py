@@ -1,6 +1,6 @@
 """How GPUs are named in a sentence."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.request import Request
@@ -13,6 +13,17 @@ def listing(items: Iterable[str], last: str = "and") -> str:
     if len(unique) > _MOST_LISTED:
         unique[_MOST_LISTED:] = [f"{len(unique) - _MOST_LISTED} more"]
     return f"{', '.join(unique[:-1])} {last} {unique[-1]}" if len(unique) > 1 else "".join(unique)
+
+
+def gpus(count: int, kind: str = "") -> str:
+    return " ".join(filter(None, (str(count), kind, "GPU" if count == 1 else "GPUs")))
+
+
+def duration(seconds: float) -> str:
+    """Rounded, for people."""
+    unit, size = ("hour", 3600) if seconds >= 7200 else ("minute", 60) if seconds >= 60 else ("second", 1)
+    count = max(1, round(seconds / size))
+    return f"{count} {unit}{'' if count == 1 else 's'}"
 
 
 def kind_name(gpu: Gpu) -> str:
@@ -35,13 +46,14 @@ def subject(request: Request, gpus: Iterable[Gpu]) -> str:
     return f"{prefix[modes.pop()]}{models}" if len(modes) == 1 else models
 
 
-def free_instead(free: Mapping[Gpu, int], known: bool) -> str:
+def free_instead(free: Mapping[Gpu, int], startable: Sequence[Gpu], known: bool) -> str:
     if not known:
-        return f"You can ask for: {listing(map(kind_name, free), 'or')}." if free else ""
+        kinds = [*free, *startable]
+        return f"You can ask for: {listing(map(kind_name, kinds), 'or')}." if kinds else ""
     totals: dict[str, int] = {}
     # Whole cards first, so that a long list of slices cannot crowd out a model.
     for gpu in sorted(free, key=lambda gpu: gpu.mode == "mig"):
         totals[kind_name(gpu)] = totals.get(kind_name(gpu), 0) + free[gpu]
-    if not totals:
-        return "No other GPU is free now; you can start without one."
-    return f"Free now: {listing(f'{count} {name}' for name, count in totals.items())}."
+    now = totals and f"Free now: {listing(f'{count} {name}' for name, count in totals.items())}."
+    later = startable and f"A machine can be started for: {listing(map(kind_name, startable), 'or')}."
+    return f"{now or ''} {later or ''}".strip() or "No other GPU is free now; you can start without one."

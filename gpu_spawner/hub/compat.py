@@ -6,7 +6,7 @@ import jupyterhub
 import jupyterhub.spawner
 from tornado.web import HTTPError
 
-from gpu_spawner.core.admission import Refusal
+from gpu_spawner.core.verdicts import Refusal
 
 _IS_HUB_5 = jupyterhub.version_info[0] < 6
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -11,9 +12,11 @@ from jupyterhub.utils import maybe_future, url_path_join
 from traitlets import Any as AnyTrait
 
 from gpu_spawner import __version__
-from gpu_spawner.core.admission import Refusal, refuse
+from gpu_spawner.core.admission import refuse
+from gpu_spawner.core.limits import ANYONE, Allowance, allowance_of
 from gpu_spawner.core.offers import Offer
-from gpu_spawner.core.request import REQUEST_KEYS, MalformedRequest, is_request_key, parse_form
+from gpu_spawner.core.request import REQUEST_KEYS, MalformedRequest, Request, is_request_key, parse_form
+from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub import compat
 from gpu_spawner.hub.overrides import ReversibleOverrides
 from gpu_spawner.hub.reach import Reach, group_overrides_of, profiles_of
@@ -24,6 +27,8 @@ SELECTOR_ROUTE = "/api/gpu/selector"
 STATIC_ROUTE = "/gpu/static/"
 # A callable profile_list may ask another service, and an open form refreshes every few seconds.
 _REACH_SECONDS = 60
+# The hub may not read quotas, so after meeting one it offers the line for a while, even for free GPUs.
+_QUOTA_SECONDS = 600
 
 Fields = dict[str, list[str]]
 
@@ -48,7 +53,20 @@ class GpuForm(ReversibleOverrides):
 
     async def gpu_offers(self) -> list[Offer] | None:
         """What this user can pick, or None if that cannot be known."""
-        return await self.gpu_runtime.offers(await self._gpu_reach())
+        return await self.gpu_runtime.offers(await self._gpu_reach(), self.gpu_allowance(is_new=True))
+
+    def gpu_allowance(self, is_new: bool = False) -> Allowance:
+        """For this server, or with `is_new` for one more beside all that the user has."""
+        broker = self.gpu_runtime.broker
+        if not (broker.config.limits or broker.config.reservations):
+            return ANYONE
+        groups = {group.name: group for group in self.user.groups}
+        allowance = allowance_of(self.user.name, groups, broker.config)
+        held = broker.held_by_user(apart_from=None if is_new else (self.user.name, self.name))
+        by_group = {
+            name: sum(held[user.name] for user in groups[name].users) for name in allowance.group_caps
+        }
+        return replace(allowance, held=held[self.user.name], group_held=by_group)
 
     async def _gpu_reach(self) -> Reach:
         if self._reach is None or time.monotonic() > self._reach[1]:
@@ -67,19 +85,33 @@ class GpuForm(ReversibleOverrides):
         return self._reach[0]
 
     async def render_gpu_selector(self) -> str:
-        script = refresh = None
+        broker, script, refresh = self.gpu_runtime.broker, None, None
         if self.has_gpu_routes:
             script = url_path_join(self.hub.base_url, STATIC_ROUTE, "selector.js")
             whose = urlencode({"user": self.user.name, "server": self.name})
             refresh = f"{url_path_join(self.hub.base_url, SELECTOR_ROUTE)}?{whose}"
         elif _hub_serves_script(self.user):
             script = url_path_join(self.hub.base_url, "static/gpu-spawner/selector.js")
-        return render_selector(await self.gpu_offers(), script and f"{script}?v={__version__}", refresh)
+        return render_selector(
+            await self.gpu_offers(),
+            self.gpu_allowance(is_new=True),
+            broker.config,
+            time.monotonic() < broker.quota_met_at + _QUOTA_SECONDS,
+            script and f"{script}?v={__version__}",
+            refresh,
+        )
 
     async def get_options_form(self) -> str:
         # Before the site's form and outside it, because fancy-profiles replaces the element it is given.
-        site_form = await maybe_future(super().get_options_form())
-        return await self.render_gpu_selector() + str(site_form or "")
+        site_form = str(await maybe_future(super().get_options_form()) or "")
+        if not self.gpu_allowance().has_no_gpus:
+            return await self.render_gpu_selector() + site_form
+        # With no form the hub replays the saved options, and a GPU among them would be refused for ever.
+        saved = self.orm_spawner and self.orm_spawner.user_options
+        if not site_form and isinstance(saved, dict) and saved.keys() & REQUEST_KEYS:
+            sites = {key: value for key, value in saved.items() if key not in REQUEST_KEYS}
+            self.orm_spawner.user_options = sites | Request().to_options()
+        return site_form
 
     def run_options_from_form(self, form_data: Fields) -> Awaitable[dict[str, Any]]:
         return self._read_options(form_data, super().run_options_from_form)
@@ -112,7 +144,9 @@ class GpuForm(ReversibleOverrides):
     async def _malformed(self, error: MalformedRequest) -> Refusal:
         reach, broker = await self._gpu_reach(), self.gpu_runtime.broker
         snapshot = broker.snapshot()
-        return refuse("malformed", str(error), reach.drafts(snapshot), snapshot, broker.config)
+        return refuse(
+            "malformed", str(error), reach.drafts(snapshot), snapshot, broker.config, self.gpu_allowance()
+        )
 
     async def _run_apply_user_options(self, user_options: dict[str, Any]) -> None:
         """Keep our keys from the site's `apply_user_options`, which would warn of them or refuse them."""

@@ -10,11 +10,11 @@ from kubespawner.objects import make_pod
 from kubespawner.utils import recursive_update
 
 from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.offers import Drafts
 from gpu_spawner.core.placement import Manifest, withdraw_own_request
 from gpu_spawner.core.pods import Demand, read_demand
 from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.spots import Drafts
 from gpu_spawner.hub.manifests import to_manifest
 from gpu_spawner.hub.overrides import copied
 

@@ -9,6 +9,8 @@ from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.placement import Manifest, withdraw_own_request
 from gpu_spawner.core.pods import Demand, read_demand
 from gpu_spawner.core.selectors import Requirement
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.spots import Drafts
 from gpu_spawner.hub.manifests import to_manifest
 from gpu_spawner.hub.reach import Settings, plain_pod
 
@@ -22,7 +24,39 @@ class Draft:
     start_timeout: int
 
 
-async def rehearse(
+class Rehearsals:
+    """One spawn's drafts: one for each set of `models` overrides."""
+
+    def __init__(
+        self, spawner: Any, profiles: list[Settings], config: GpuConfig, site_wide: Collection[Requirement]
+    ) -> None:
+        self._rehearse = partial(_rehearse, spawner, profiles, config=config, site_wide=site_wide)
+        self._config = config
+        self._drafts: dict[ModelKeys, Draft] = {}
+
+    @property
+    def shape(self) -> object:
+        return {keys: draft.demand for keys, draft in self._drafts.items()}
+
+    def covers(self, models: Collection[str]) -> bool:
+        return not self._missing(models)
+
+    async def cover(self, models: Collection[str]) -> None:
+        for keys in self._missing(models):
+            self._drafts[keys] = await self._rehearse(keys)
+
+    def of(self, keys: ModelKeys) -> Draft:
+        """Another's stands in for a model that has turned up since `cover`."""
+        return self._drafts.get(keys) or next(iter(self._drafts.values()))
+
+    def drafts(self, snapshot: Snapshot) -> Drafts:
+        return lambda model: [self.of(self._config.model_keys(model, snapshot.models)).demand]
+
+    def _missing(self, models: Collection[str]) -> set[ModelKeys]:
+        return {self._config.model_keys(model, models) for model in models} - self._drafts.keys()
+
+
+async def _rehearse(
     spawner: Any,
     profiles: list[Settings],
     model_keys: ModelKeys,

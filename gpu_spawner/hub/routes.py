@@ -1,13 +1,18 @@
 """The hub's routes under /hub/api/gpu/ and /hub/gpu/."""
 
+import asyncio
 import json
 from typing import Any
 
 from jupyterhub.apihandlers.base import APIHandler
+from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.user import User
-from tornado.web import HTTPError, StaticFileHandler
+from jupyterhub.utils import url_escape_path, url_path_join
+from tornado.web import HTTPError, StaticFileHandler, authenticated
 
+from gpu_spawner.core.limits import unlimited
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
+from gpu_spawner.hub.progress import CANCEL_ROUTE
 from gpu_spawner.hub.reach import Reach, profiles_of
 from gpu_spawner.hub.runtime import runtime_for, settings_of
 from gpu_spawner.hub.selector import STATIC_FOLDER
@@ -31,7 +36,8 @@ class OffersHandler(_GpuHandler):
             runtime = runtime_for(site)
             profiles = [] if callable(site.profile_list) else await profiles_of(site)
             offers = await runtime.offers(
-                Reach(lambda key: getattr(site, key), runtime.broker.config, (), profiles)
+                Reach(lambda key: getattr(site, key), runtime.broker.config, (), profiles),
+                unlimited(runtime.broker.config),
             )
         self.write(json.dumps({"offers": [offer.to_json() for offer in offers or ()]}))
 
@@ -39,21 +45,41 @@ class OffersHandler(_GpuHandler):
 class SelectorHandler(_GpuHandler):
     async def get(self) -> None:
         """The selector as it is now, for an open form. That may be an admin's, starting someone's server."""
-        name, server = self.get_argument("user"), self.get_argument("server", "")
-        # A slash or a "!" would change the meaning of the scope.
-        may_read = not set("/!") & set(name + server) and self.has_scope(
-            f"read:servers!server={name}/{server}"
-        )
-        is_own = isinstance(self.current_user, User) and self.current_user.name == name
-        user = self.find_user(name) if is_own or may_read else None
-        if user is None:
-            raise HTTPError(404, "No access to resources or resources not found")
+        user, server = _whose(self, "read:servers")
         spawner = user.spawners.get(server) or user.spawner
         self.write(json.dumps({"html": await spawner.render_gpu_selector()}))
+
+
+class CancelHandler(BaseHandler):
+    @authenticated
+    async def get(self) -> None:
+        """The progress page's link. Another site cannot forge it, not knowing the attempt."""
+        user, server = _whose(self, "delete:servers")
+        spawner = user.spawners.get(server)
+        if spawner and spawner.gpu_attempt.id == self.get_argument("attempt") and spawner._spawn_future:
+            spawner.gpu_attempt.is_cancelled = True
+            await asyncio.wait([spawner._spawn_future], timeout=10)
+            self.redirect(
+                url_path_join(self.hub.base_url, "spawn", user.escaped_name, url_escape_path(server))
+            )
+        else:
+            self.redirect(url_path_join(self.hub.base_url, "home"))
+
+
+def _whose(handler: Any, scope: str) -> tuple[Any, str]:
+    """The user and the server that the query names, if they are the caller's or within that scope."""
+    name, server = handler.get_argument("user"), handler.get_argument("server", "")
+    # A slash or a "!" would change the meaning of the scope.
+    may = not set("/!") & set(name + server) and handler.has_scope(f"{scope}!server={name}/{server}")
+    is_own = isinstance(handler.current_user, User) and handler.current_user.name == name
+    if (user := handler.find_user(name) if is_own or may else None) is None:
+        raise HTTPError(404, "No access to resources or resources not found")
+    return user, server
 
 
 ROUTES: list[tuple[Any, ...]] = [
     ("/api/gpu/offers", OffersHandler),
     (SELECTOR_ROUTE, SelectorHandler),
+    (CANCEL_ROUTE, CancelHandler),
     (f"{STATIC_ROUTE}(.*)", StaticFileHandler, {"path": str(STATIC_FOLDER)}),
 ]

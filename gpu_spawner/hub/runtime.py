@@ -15,6 +15,7 @@ from traitlets.config import Config, Configurable
 from gpu_spawner.broker.broker import Broker
 from gpu_spawner.core.config import ConfigError, GpuConfig, Place, nearest
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.files import load_config
 from gpu_spawner.hub.reach import Reach, make_draft
@@ -26,13 +27,13 @@ class Runtime:
     is_misconfigured: bool
     """With `spawner_class` alone a bad `gpu_config` is found too late to stop the hub. CPU servers go on."""
 
-    async def offers(self, reach: Reach) -> list[Offer] | None:
+    async def offers(self, reach: Reach, allowance: Allowance) -> list[Offer] | None:
         """None if they cannot be known."""
         await self.broker.first_list()
         snapshot = self.broker.snapshot()
-        if self.is_misconfigured or snapshot.nodes is None:
+        if self.is_misconfigured or not snapshot.is_readable:
             return None
-        return find_offers(snapshot, reach.drafts(snapshot), self.broker.config)
+        return find_offers(snapshot, reach.drafts(snapshot), self.broker.config, allowance)
 
 
 _runtimes: WeakKeyDictionary[asyncio.AbstractEventLoop, Runtime] = WeakKeyDictionary()
@@ -52,7 +53,14 @@ def runtime_for(spawner: Any) -> Runtime:
             ssl_ca_cert=spawner.k8s_api_ssl_ca_cert,
             verify_ssl=spawner.k8s_api_verify_ssl,
         )
-        broker = Broker(config, shared_client, spawner.namespace, spawner.log)
+        broker = Broker(
+            config,
+            shared_client,
+            spawner.namespace,
+            spawner.log,
+            spawner.component_label,
+            spawner.enable_user_namespaces,
+        )
         _runtimes[loop] = Runtime(broker, is_misconfigured)
     return _runtimes[loop]
 

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.offers import Offer
+from gpu_spawner.core.wording import duration
 
 STATIC_FOLDER = Path(__file__).parent / "static"
 _templates = Environment(
@@ -32,6 +35,12 @@ class Choice:
     free: int | None
     most: int
     """The largest count that can be picked now."""
+    most_by_waiting: int
+    waiting: int
+    reserved: bool
+    running_free: int
+    """The part of `free` for which no machine has to start."""
+    startup: str | None
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,10 @@ class Row:
     choices: list[Choice]
 
 
-def _choice(offers: Sequence[Offer]) -> Choice:
+def _choice(offers: Sequence[Offer], left: int | None) -> Choice:
     known = offers[0].free is not None
+    ever = max(offer.max_count if left is None else min(offer.max_count, left) for offer in offers)
+    startup = max(offer.startup_seconds or 0 for offer in offers)
     return Choice(
         mode=offers[0].gpu.mode,
         mig_profile=offers[0].gpu.mig_profile or "",
@@ -51,24 +62,59 @@ def _choice(offers: Sequence[Offer]) -> Choice:
         memory_gb=sorted({offer.gpu.memory_gb for offer in offers if offer.gpu.memory_gb}),
         total=sum(offer.total for offer in offers),
         free=sum(offer.free or 0 for offer in offers) if known else None,
-        most=max((offer.max_free or 0) if known else offer.max_count for offer in offers),
+        most=max(offer.max_free or 0 for offer in offers) if known else ever,
+        most_by_waiting=ever,
+        waiting=max(offer.waiting for offer in offers),
+        reserved=any(offer.reserved for offer in offers),
+        running_free=sum((offer.free or 0) - offer.startable for offer in offers),
+        startup=duration(startup) if startup else None,
     )
 
 
-def _row(offers: Sequence[Offer]) -> Row:
+def _row(offers: Sequence[Offer], left: int | None) -> Row:
     groups: dict[object, list[Offer]] = {}
     for offer in offers:
         groups.setdefault((offer.gpu.mode, offer.gpu.mig_profile), []).append(offer)
     first = offers[0]
-    return Row(first.gpu.model, first.name, first.description, list(map(_choice, groups.values())))
+    return Row(
+        first.gpu.model, first.name, first.description, [_choice(each, left) for each in groups.values()]
+    )
 
 
-def render_selector(offers: Sequence[Offer] | None, script_url: str | None, refresh_url: str | None) -> str:
+def _default(rows: Sequence[Row], wanted: int) -> tuple[str, int]:
+    """The model and the count that the form starts with: much as admission would choose."""
+    ranked = []
+    for row in rows:
+        if wanted and (choice := next((choice for choice in row.choices if choice.most), None)):
+            count, starts_machine = min(wanted, choice.most), bool(choice.startup and not choice.running_free)
+            ranked.append(((not choice.reserved, starts_machine, -count, choice.memory_gb), row.model, count))
+    return min(ranked)[1:] if ranked else ("", 0)
+
+
+def render_selector(
+    offers: Sequence[Offer] | None,
+    allowance: Allowance,
+    config: GpuConfig,
+    is_quota_tight: bool,
+    script_url: str | None,
+    refresh_url: str | None,
+) -> str:
     """`offers` is None when the cluster cannot be read."""
-    rows = [_row(list(group)) for _, group in groupby(offers or (), key=lambda offer: offer.gpu.model)]
+    rows = [
+        _row(list(group), allowance.left)
+        for _, group in groupby(offers or (), key=lambda offer: offer.gpu.model)
+    ]
+    default_model, default_count = _default(rows, allowance.default_gpus)
+    choices = [choice for row in rows for choice in row.choices]
     return _templates.get_template("selector.html").render(
         rows=rows,
-        choices=[choice for row in rows for choice in row.choices],
+        default_model=default_model,
+        default_count=default_count,
+        limit=allowance.summary(),
+        max_wait=duration(config.max_wait) if config.max_waiting else None,
+        choices=choices,
+        is_scarce=is_quota_tight
+        or any(each.free is None or each.most < each.most_by_waiting for each in choices),
         is_readable=offers is not None,
         is_simulated=any(offer.simulated for offer in offers or ()),
         script_url=script_url,

@@ -1,16 +1,18 @@
-"""The spawner's second half: judging the request, and writing the verdict into the pod."""
+"""The spawner's last part: writing the verdict into the pod, and seeing the pod through."""
 
 import asyncio
-import uuid
-from collections.abc import Collection
-from contextlib import suppress
-from functools import partial
-from typing import Any, NoReturn
+import json
+import time
+from contextlib import aclosing, suppress
+from typing import Any
 
 from jupyterhub.utils import maybe_future
+from kubernetes_asyncio.client import ApiException
 
-from gpu_spawner.core.admission import Refusal, admit, adopt, confirm
-from gpu_spawner.core.grant import Grant
+from gpu_spawner.core import hardware
+from gpu_spawner.core.admission import adopt, confirm
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, Grant
+from gpu_spawner.core.pending import Explanation, explain_rejection
 from gpu_spawner.core.placement import (
     Manifest,
     may_use_unmanaged_gpu,
@@ -20,100 +22,18 @@ from gpu_spawner.core.placement import (
     withdraw_own_request,
 )
 from gpu_spawner.core.pods import read_demand
-from gpu_spawner.core.request import MalformedRequest, Request, is_request_key, parse_request
-from gpu_spawner.core.selectors import Requirement
-from gpu_spawner.core.snapshot import Snapshot
-from gpu_spawner.hub import compat
-from gpu_spawner.hub.form import GpuForm
+from gpu_spawner.core.servers import Server
+from gpu_spawner.core.verdicts import Refusal, Verdict
+from gpu_spawner.hub.attempt import Attempt
+from gpu_spawner.hub.judging import GpuJudging
 from gpu_spawner.hub.manifests import to_manifest, write_back
-from gpu_spawner.hub.reach import Settings, node_requirements, profiles_of
-from gpu_spawner.hub.rehearsal import Draft, ModelKeys, rehearse
-
-_MISCONFIGURED = Refusal(
-    "unavailable",
-    "GPUs are off because the hub's gpu_config has an error. Tell your admin: it is in the log.",
-)
+from gpu_spawner.hub.podwatch import PodWatch
+from gpu_spawner.hub.progress import CANCELLED, POLL_SECONDS
+from gpu_spawner.hub.rehearsal import ModelKeys
 
 
-class GPUSpawner(GpuForm):
+class GPUSpawner(GpuJudging):
     """A KubeSpawner whose users pick from the cluster's real GPUs."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._broker = self.gpu_runtime.broker
-        self._claim_id = ""
-        self._grant: Grant | None = None
-        self._model_keys: ModelKeys = ()
-        self._site_wide: Collection[Requirement] = ()
-
-    async def run_pre_spawn_hook(self) -> None:
-        """Every way in passes here: the form, a link, the REST API and replayed options."""
-        self._claim_id, self._grant = uuid.uuid4().hex, None
-        await maybe_future(super().run_pre_spawn_hook())
-        saved = self.user_options if isinstance(self.user_options, dict) else {}
-        options = {key: value for key, value in saved.items() if is_request_key(key)}
-        if options in ({}, Request().to_options()):
-            return
-        profiles = await profiles_of(self)
-        try:
-            if profiles:
-                options = _without_profile_options(options, self._get_profile(saved.get("profile"), profiles))
-            request = parse_request(options)
-        except MalformedRequest as error:
-            await self._refuse(await self._malformed(error))
-        if request.count:
-            await self._admit(request, profiles)
-
-    async def _admit(self, request: Request, profiles: list[Settings]) -> None:
-        broker, config = self._broker, self._broker.config
-        if self.gpu_runtime.is_misconfigured:
-            await self._refuse(_MISCONFIGURED)
-        self._site_wide = node_requirements(partial(getattr, self))  # no profile has been applied yet
-        await broker.first_list()
-        drafts: dict[ModelKeys, Draft] = {}
-
-        def unrehearsed(snapshot: Snapshot) -> set[ModelKeys]:
-            return {config.model_keys(model, snapshot.models) for model in snapshot.models} - drafts.keys()
-
-        def shape() -> object:
-            return request, {keys: draft.demand for keys, draft in drafts.items()}
-
-        # A loop, because a new model may turn up during any `await`.
-        while missing := unrehearsed(snapshot := broker.snapshot()):
-            for keys in missing:
-                drafts[keys] = await rehearse(self, profiles, keys, config, self._site_wide)
-            await broker.turn(shape())
-
-        # No `await` from the snapshot to the claim: of two users in a race, the second sees the first.
-        keys_of = partial(config.model_keys, all_models=snapshot.models)
-        verdict = admit(request, lambda model: [drafts[keys_of(model)].demand], snapshot, config)
-        if isinstance(verdict, Refusal):
-            await self._refuse(verdict)
-        assert verdict.gpu, "admission always names the kind"
-        self._grant, self._model_keys = verdict, keys_of(verdict.gpu.model)
-        draft = drafts[self._model_keys]
-        placed = place_on_gpu(draft.pod, verdict, config, self._claim_id)
-        broker.claim(self._claim_id, read_demand(placed["spec"]), shape())
-        self.log.info("Granted to %s: %s", self._log_name, verdict.annotation)
-        # The hub reads this before KubeSpawner applies any override.
-        self._apply_overrides({"start_timeout": draft.start_timeout})
-
-    async def _refuse(self, refusal: Refusal) -> NoReturn:
-        # The hub polls as it cleans up, and meanwhile its progress route answers "not starting" instead of
-        # with the refusal. Only the first poll has to wait, for KubeSpawner's pod list: get that done here.
-        with suppress(Exception):
-            await self.poll()
-        compat.exempt_from_failure_limit(self)
-        raise compat.refusal_error(refusal) from None
-
-    async def _start_reflector(self, kind: str, *args: Any, **kwargs: Any) -> Any:
-        """A refusal cancels `progress` at once. If that was starting the events reflector, which all spawners
-        share, KubeSpawner would leave it half started, and every later spawn would wait for it in vain."""
-        reflector = self.reflectors.get(self._get_reflector_key(kind))
-        starting = super()._start_reflector(kind, *args, **kwargs)
-        # A shield yields to the event loop, which the poll after a refusal must not do: see `_refuse`.
-        is_loaded = reflector and reflector.first_load_future.done()
-        return await (starting if is_loaded else asyncio.shield(starting))
 
     def _apply_gpu_overrides(self, model_keys: ModelKeys) -> None:
         for overrides in self._broker.config.overrides(model_keys):
@@ -121,60 +41,135 @@ class GPUSpawner(GpuForm):
 
     async def load_user_options(self) -> None:
         await super().load_user_options()
-        if self._grant:
-            self._apply_gpu_overrides(self._model_keys)
+        if self.gpu_attempt.grant:
+            self._apply_gpu_overrides(self.gpu_attempt.model_keys)
+            self._override()
 
     async def get_pod_manifest(self) -> Any:
         pod = await super().get_pod_manifest()
         if self.is_rehearsal:
             return pod
-        config = self._broker.config
-        if self._grant:
-            write_back(pod, withdraw_own_request(to_manifest(pod), config, self._site_wide))
+        config, attempt = self._broker.config, self.gpu_attempt
+        if attempt.grant:
+            write_back(pod, withdraw_own_request(to_manifest(pod), config, attempt.site_wide))
         elif config.pod.override and own_gpu_resource(to_manifest(pod), config):
             self._apply_gpu_overrides(())
             pod = await super().get_pod_manifest()
         # Without a grant, it is not known whether this is a CPU pod until the site's hook has had its say.
-        if self._grant or not self.modify_pod_hook:
+        if attempt.grant or not self.modify_pod_hook:
             self._place(pod)
         return pod
 
+    def _place(self, pod: Any) -> tuple[Manifest, Verdict | None]:
+        """Uses whatever is known of the cluster now, and never waits for more."""
+        manifest, broker, config = to_manifest(pod), self._broker, self._broker.config
+        verdict: Verdict | None = self.gpu_attempt.grant
+        if not verdict and (resource := own_gpu_resource(manifest, config)):
+            verdict = self._cannot_judge() or adopt(
+                resource, read_demand(manifest["spec"]), broker.snapshot(), config, self.gpu_allowance()
+            )
+        if isinstance(verdict, Grant):
+            manifest = place_on_gpu(manifest, verdict, config, self.gpu_attempt.id, broker.nodes)
+        elif not verdict and not may_use_unmanaged_gpu(manifest):
+            manifest = place_on_cpu(manifest, config, broker.nodes)
+        write_back(pod, manifest)
+        return manifest, verdict
+
     async def _make_create_pod_request(self, pod: Any, request_timeout: float) -> Any:
         """The only step after `modify_pod_hook`, which may have added a GPU or replaced what we set."""
-        placed = self._place(pod)
-        if self._grant:
-            if refusal := confirm(self._grant, read_demand(placed["spec"]), self._broker.snapshot()):
-                await self._refuse(refusal)
-        elif own_gpu_resource(placed, self._broker.config):
-            self._broker.claim(self._claim_id, read_demand(placed["spec"]))
-        return await super()._make_create_pod_request(pod, request_timeout)
+        attempt, broker = self.gpu_attempt, self._broker
+        if broker.config.limits and own_gpu_resource(to_manifest(pod), broker.config):
+            await broker.first_list()
+        placed, verdict = self._place(pod)
+        if not verdict:
+            return await super()._make_create_pod_request(pod, request_timeout)
+        if isinstance(verdict, Refusal):
+            await self._refuse(verdict)
+        demand, attempt.placed_by = read_demand(placed["spec"]), verdict
+        if verdict.is_sites_own:
+            count = hardware.count_gpus(demand.requests, broker.config.resources)
+            broker.claim(attempt.id, demand)
+            broker.count(attempt.id, Server(self.user.name, self.name, count, demand))
+        elif refusal := confirm(verdict, demand, broker.snapshot()):
+            await self._refuse(refusal)
+        while True:
+            try:
+                return await super()._make_create_pod_request(pod, request_timeout)
+            except ApiException as error:
+                if not (rejection := _rejection(error)):
+                    raise
+            if "status unknown for quota" in rejection.raw:  # a new quota that is still being counted
+                return False
+            await self._wait_for_quota(pod, rejection)
 
-    def _place(self, pod: Any) -> Manifest:
-        """Uses whatever is known of the cluster now, and never waits for more."""
-        manifest, config, snapshot = to_manifest(pod), self._broker.config, self._broker.snapshot()
-        grant = self._grant
-        if not grant and (resource := own_gpu_resource(manifest, config)):
-            grant = adopt(resource, read_demand(manifest["spec"]), snapshot, config)
-        if grant:
-            manifest = place_on_gpu(manifest, grant, config, self._claim_id)
-        elif not may_use_unmanaged_gpu(manifest):
-            manifest = place_on_cpu(manifest, config, snapshot.nodes)
-        write_back(pod, manifest)
-        return manifest
+    async def _wait_for_quota(self, pod: Any, rejection: Explanation) -> None:
+        attempt = self.gpu_attempt
+        if rejection.outlook == "hopeless":
+            await self._refuse(Refusal("pod_failed", rejection.text))
+        self._broker.slow.discard(attempt.id)
+        self._broker.quota_met_at = time.monotonic()
+        if refusal := self._cannot_wait(Refusal("quota", rejection.text)):
+            await self._refuse(refusal)
+        assert attempt.ticket
+        async with aclosing(self._turns_in_line(rejection.sentence, rejection.raw)) as turns:
+            async for snapshot in turns:
+                if attempt.ticket.holds.isdisjoint(snapshot.awaited):
+                    # A dry run, because KubeSpawner logs the whole pod each time that it is rejected.
+                    with suppress(ApiException, OSError):
+                        seconds = self.k8s_api_request_timeout
+                        await asyncio.wait_for(
+                            self.api.create_namespaced_pod(self.namespace, pod, dry_run="All"), seconds
+                        )
+                        break
+                    await asyncio.sleep(1)
+        self._broker.slow.add(attempt.id)
+
+    def start(self) -> "asyncio.Future[Any]":
+        watch = PodWatch(self.gpu_attempt, self.start_timeout, self._cancel_url)
+        starting = asyncio.ensure_future(maybe_future(super().start()))
+        watching = asyncio.ensure_future(self._see_through(starting, watch))
+        watching.add_done_callback(lambda _: starting.cancel())
+        return watching
+
+    async def _see_through(self, starting: "asyncio.Future[Any]", watch: PodWatch) -> Any:
+        attempt, refusal, pod = self.gpu_attempt, None, None
+        try:
+            while not refusal and not (await asyncio.wait([starting], timeout=POLL_SECONDS))[0]:
+                if attempt.placed_by:
+                    pod = self._own_pod()
+                    events = self.event_reflector.resources.values() if self.event_reflector else ()
+                    refusal = CANCELLED if pod and attempt.is_cancelled else watch.look(pod, events)
+                    if watch.is_placed:
+                        self._broker.slow.discard(attempt.id)
+            if not refusal:
+                if not (watch.has_seen_pod and isinstance(starting.exception(), TimeoutError)):
+                    return starting.result()
+                refusal = watch.timed_out()
+            starting.cancel()
+            # KubeSpawner takes a pod that the kubelet rejected for a stopped server, and would leave it.
+            if pod and pod["status"]["phase"] != "Pending":
+                await self.stop(now=True)
+            await self._refuse(refusal)
+        finally:
+            attempt.is_over = True
+            self._broker.slow.discard(attempt.id)
+
+    def _own_pod(self) -> Manifest | None:
+        """Not an earlier one of the same name."""
+        pod = self.pod_reflector.pods.get(f"{self.namespace}/{self.pod_name}") if self.pod_reflector else None
+        is_own = (
+            pod and (pod["metadata"].get("annotations") or {}).get(CLAIM_ANNOTATION) == self.gpu_attempt.id
+        )
+        return pod if is_own else None
 
     def run_post_stop_hook(self) -> Any:
-        self._broker.release(self._claim_id)
+        self._broker.release(self.gpu_attempt.id)
+        self.gpu_attempt = Attempt()
         return super().run_post_stop_hook()
 
 
-def _without_profile_options(options: dict[str, Any], profile: Settings) -> dict[str, Any]:
-    """A profile's options are saved beside ours, and one of them may well be called `gpu_type`."""
-    theirs = profile.get("profile_options", {})
-    for key in options.keys() & theirs.keys():
-        if options[key] and options[key] not in list(theirs[key].get("choices", ())):
-            raise MalformedRequest(
-                f"{key} is an option of this profile: use one of its choices, or another profile."
-            )
-    return {
-        key: value for key, value in options.items() if key.removesuffix("--unlisted-choice") not in theirs
-    }
+def _rejection(error: Any) -> Explanation | None:
+    with suppress(ValueError, TypeError, LookupError):
+        if error.status in (400, 403, 422):
+            return explain_rejection(json.loads(error.body)["message"])
+    return None

@@ -94,7 +94,4 @@ def routes(sampler: Sampler) -> list[Any]:
         "stream": StreamRoute,
         "notebooks/(pytorch|tensorflow)": NotebookRoute,
     }
-    return [
-        (f"/gpu-spawner/api/{path}", handler, {"sampler": sampler})
-        for path, handler in handlers.items()
-    ]
+    return [(f"/gpu-spawner/api/{path}", handler, {"sampler": sampler}) for path, handler in handlers.items()]

@@ -13,16 +13,18 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
 
 from gpu_spawner.sandbox.api import Api, ApiError, Object, path_of
+from gpu_spawner.sandbox.objects import now
 from gpu_spawner.sandbox.processes import Process, Processes
 
 _log = logging.getLogger(__name__)
+NEVER_STARTS = "never-starts"
+"""A pod with this image stays pending, so that a test can play the kubelet."""
 
 
 @dataclass
@@ -79,7 +81,11 @@ class NodeAgent:
             if running.process and running.kill_at is None:
                 running.process.signal(signal.SIGTERM)
             running.kill_at = min(running.kill_at or float("inf"), time.monotonic() + grace)
-        elif not running and pod["status"]["phase"] == "Pending":
+        elif (
+            not running
+            and pod["status"]["phase"] == "Pending"
+            and pod["spec"]["containers"][0]["image"] != NEVER_STARTS
+        ):
             self._start(pod)
 
     def _start(self, pod: Object) -> None:
@@ -95,8 +101,7 @@ class NodeAgent:
             except OSError as error:
                 self._report(pod, "Failed", {"terminated": {"exitCode": 127, "message": str(error)}})
                 return
-        started = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        self._report(pod, "Running", {"running": {"startedAt": started}}, podIP=address)
+        self._report(pod, "Running", {"running": {"startedAt": now()}}, podIP=address)
 
     def _reap(self) -> None:
         for uid, running in list(self._pods.items()):

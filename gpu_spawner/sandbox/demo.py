@@ -1,6 +1,7 @@
 """What the demo is made of."""
 
 from gpu_spawner.sandbox.api import Object
+from gpu_spawner.sandbox.autoscaler import NodeGroup
 from gpu_spawner.sandbox.objects import namespace, node, nvidia_node, pod
 
 _A100 = ("NVIDIA-A100-SXM4-40GB", 40960)
@@ -10,8 +11,10 @@ _HUB_CONFIG = """\
 import gpu_spawner
 
 c.JupyterHub.allow_named_servers = True
+c.JupyterHub.load_groups = {"presenters": {"users": ["presenter"]}}
 c.JupyterHub.template_vars = {
-    "announcement": "Demo: JupyterHub and Kubernetes are real. The nodes and their GPUs are simulated."
+    "announcement": "Demo: JupyterHub and Kubernetes are real. "
+    "The nodes, their GPUs and the autoscaler are simulated."
 }
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.http_timeout = 120
@@ -32,6 +35,20 @@ c.GPUSpawner.gpu_config = {
     "tolerate": ["nvidia-gpu=server:NoSchedule"],
     "models": {"A100": {"description": "For training"}, "T4": {"description": "For inference and courses"}},
     "pod": {"shm_size": "2Gi"},
+    "limits": [
+        {"max_gpus": 4},
+        {"users": ["student"], "max_gpus": 1, "modes": ["shared", "mig"], "default_gpus": 1},
+    ],
+    "reservations": [{"name": "workshop", "groups": ["presenters"]}],
+    "pools": [
+        {
+            "model": "A10G",
+            "per_node": 1,
+            "max_nodes": 2,
+            "startup": "20s",
+            "node_selector": {"node.kubernetes.io/instance-type": "g5.xlarge"},
+        }
+    ],
 }
 gpu_spawner.configure(c)
 """
@@ -39,6 +56,11 @@ gpu_spawner.configure(c)
 
 def hub_config(password: str | None) -> str:
     return (f"c.DummyAuthenticator.password = {password!a}\n" if password else "") + _HUB_CONFIG
+
+
+def node_groups() -> list[NodeGroup]:
+    labels = {"node.kubernetes.io/instance-type": "g5.xlarge"}
+    return [NodeGroup(nvidia_node("a10g", "NVIDIA-A10G", 23028), labels, max_nodes=2, startup_seconds=20)]
 
 
 def cluster_objects() -> list[Object]:
@@ -54,6 +76,7 @@ def cluster_objects() -> list[Object]:
         nvidia_node("rtx-3070", "NVIDIA-GeForce-RTX-3070", 8192, replicas=8, taints=_SERVER_TAINT),
         nvidia_node("t4-1", "Tesla-T4", 15360),
         nvidia_node("t4-2", "Tesla-T4", 15360),
+        nvidia_node("h100-1", "NVIDIA-H100-80GB-HBM3", 81559),
         namespace("training"),
         pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
         pod("evaluate", "training", "a100-time-sliced", {"nvidia.com/gpu": 1}),

@@ -1,6 +1,7 @@
 """Builders of the Kubernetes objects that a sandbox is filled with."""
 
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from gpu_spawner.core.nodes import HOSTNAME_LABEL, SIMULATED_LABEL
@@ -94,6 +95,25 @@ def pod(
             **spec,
         },
     }
+
+
+def event(about: Object, reason: str, message: str, component: str) -> Object:
+    metadata = about["metadata"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{metadata['name']}.", "namespace": metadata["namespace"]},
+        "involvedObject": {"kind": "Pod", **{key: metadata[key] for key in ("name", "namespace", "uid")}},
+        "type": "Normal",
+        "reason": reason,
+        "message": message,
+        "source": {"component": component},
+        "lastTimestamp": now(),
+    }
+
+
+def now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def namespace(name: str) -> Object:

@@ -5,7 +5,7 @@ import yaml
 from click.testing import CliRunner
 
 from gpu_spawner.cli import main
-from gpu_spawner.kube import listing
+from gpu_spawner.kube import client
 from gpu_spawner.sandbox.objects import rule
 from gpu_spawner.sandbox.processes import free_port
 from tests.support.cluster import eventually
@@ -100,7 +100,7 @@ def test_a_bad_dump(dump, message):
 
 
 def test_a_live_cluster_in_several_pages(cluster, monkeypatch):
-    monkeypatch.setattr(listing, "PAGE_SIZE", 2)
+    monkeypatch.setattr(client, "PAGE_SIZE", 2)
     cluster.add(*(t4(f"t4-{i}") for i in range(5)))
     for i in range(3):
         cluster.hold(f"t4-{i}", {GPU: 1}, f"job-{i}")

@@ -71,7 +71,7 @@ def test_what_a_loose_request_gets(jobs, options, expected):
             [job("t4", {GPU: 1})],
             {"model": "t4", "wait": True},
             "taken",
-            "The only T4 GPU is in use. This hub has no waiting line for gpu_wait.",
+            "The only T4 GPU is in use.",
         ),
         (
             [job(name, {GPU: 3}, name) for name in ("a100-1", "a100-2")],

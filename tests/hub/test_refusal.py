@@ -1,7 +1,5 @@
-from concurrent.futures import ThreadPoolExecutor
-
 from gpu_spawner.sandbox.objects import node
-from tests.support.cluster import eventually
+from tests.support.hub import race
 from tests.support.nodes import GPU, a100, t4, v100
 
 CONFIG = """
@@ -17,11 +15,6 @@ gpu_spawner.configure(c)
 """
 
 
-def race(users, requests):
-    with ThreadPoolExecutor(len(users)) as pool:
-        return list(pool.map(lambda user, options: user.ask(options) or user.outcome(), users, requests))
-
-
 def test_a_refusal_gives_the_cause_and_what_is_free_instead(hub, cluster):
     cluster.add(a100(), t4(replicas=4), v100())
     cluster.hold("a100", {GPU: 4})
@@ -29,11 +22,9 @@ def test_a_refusal_gives_the_cause_and_what_is_free_instead(hub, cluster):
     instead = " Free now: 4 shared T4 and 2 V100-SXM2-16GB."
     user = hub.user().log_in()
 
-    assert user.refusal({"gpu_model": "a100"}) == "All 4 A100-SXM4-40GB GPUs are in use." + instead
-    assert (
-        user.submit({"gpu_model": "a100", "gpu_count": "1"})
-        == "All 4 A100-SXM4-40GB GPUs are in use." + instead
-    )
+    taken = f"All 4 A100-SXM4-40GB GPUs are in use.{instead} Or wait in line."
+    assert user.refusal({"gpu_model": "a100"}) == taken
+    assert user.submit({"gpu_model": "a100", "gpu_count": "1"}) == taken
     assert (
         user.follow_link("gpu_model=h100")
         == "This cluster has no GPU that matches gpu_model 'h100'." + instead
@@ -54,7 +45,9 @@ def test_free_gpus_with_no_cpu_or_memory_beside_them(hub, cluster):
     cluster.hold("v100", {"memory": "200Gi"}, "large")
     hub.catch_up()
     user = hub.user()
-    assert user.refusal({"gpu_model": "a100"}).endswith("the server needs 2 CPU beside them. Free now: 1 T4.")
+    assert user.refusal({"gpu_model": "a100"}).endswith(
+        "the server needs 2 CPU beside them. Free now: 1 T4. Or wait in line."
+    )
     assert "the server needs 64 GiB of memory beside them" in user.refusal({"gpu_model": "v100"})
 
 
@@ -70,7 +63,7 @@ def test_of_eight_users_racing_for_two_gpus_two_get_one(hub, cluster):
     cluster.add(t4("t4-1"), t4("t4-2"))
     hub.catch_up()
     users = [hub.user() for _ in range(8)]
-    outcomes = race(users, [{"gpu_model": "t4"}] * 8)
+    outcomes = race(users, {"gpu_model": "t4"})
 
     assert outcomes.count(None) == 2
     assert all(outcome.startswith("All 2 T4 GPUs are in use.") for outcome in filter(None, outcomes))
@@ -90,12 +83,8 @@ def test_a_stopped_servers_gpu_is_free_again(hub, cluster):
 
 
 def test_a_claim_is_released_when_its_pod_cannot_be_created(hub, cluster):
-    quota = {"name": "no-gpus", "namespace": "jupyterhub"}
-    hard = {"hard": {f"requests.{GPU}": "0"}}
-    cluster.add(t4(), {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": quota, "spec": hard})
-    eventually(
-        lambda: "used" in cluster.api.get("/api/v1/namespaces/jupyterhub/resourcequotas/no-gpus")["status"]
-    )
+    cluster.add(t4())
+    cluster.set_quota(**{f"requests.{GPU}": "0"})
     hub.catch_up()
     assert "exceeded quota" in hub.user().refusal({"gpu_count": 1})
     hub.expect_free({"T4": 1})
@@ -111,7 +100,7 @@ def test_refusals_never_stop_the_hub_and_real_failures_still_count(hub, cluster)
     assert "a real failure" in hub.user("broken1").refusal({})
     for options in [{"gpu_model": "h100"}, {"gpu_count": "many"}] * 6:
         user.refusal(options)
-    race([hub.user() for _ in range(8)], [{"gpu_count": 1}] * 8)
+    race([hub.user() for _ in range(8)], {"gpu_count": 1})
     assert "a real failure" in hub.user("broken2").refusal({})
 
     counts = [line.split("] ")[1] for line in hub.log[seen:].splitlines() if "consecutive" in line]

@@ -36,6 +36,18 @@ class Cluster:
         self.add(pod := objects.pod(name, OTHER_NAMESPACE, node, limits, **spec))
         return path_of(pod)
 
+    def set_quota(self, **hard):
+        metadata = {"name": "quota", "namespace": HUB_NAMESPACE}
+        self.add(
+            quota := {
+                "apiVersion": "v1",
+                "kind": "ResourceQuota",
+                "metadata": metadata,
+                "spec": {"hard": hard},
+            }
+        )
+        eventually(lambda: "used" in self.api.get(path_of(quota))["status"])
+
     def user_pods(self):
         pods = self.api.get(f"/api/v1/namespaces/{HUB_NAMESPACE}/pods")["items"]
         return {pod["metadata"]["name"].removeprefix("jupyter-"): pod for pod in pods}

@@ -6,6 +6,7 @@ import json
 import re
 import secrets
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import requests
@@ -26,7 +27,8 @@ c.Spawner.consecutive_failure_limit = 5
 c.JupyterHub.allow_named_servers = True
 c.JupyterHub.services = [{{"name": "tests", "api_token": {ADMIN_TOKEN!r}}}]
 c.JupyterHub.load_roles = [{{
-    "name": "tests", "services": ["tests"], "scopes": ["admin:users", "admin:servers", "tokens"]
+    "name": "tests", "services": ["tests"],
+    "scopes": ["admin:users", "admin:groups", "admin:servers", "tokens"],
 }}]
 c.Authenticator.admin_users = {{"admin"}}
 c.KubeSpawner.start_timeout = 60
@@ -55,6 +57,16 @@ def new_session():
     return session
 
 
+def at_once(function, *arguments):
+    with ThreadPoolExecutor(max(1, len(arguments[0]))) as pool:
+        return list(pool.map(function, *arguments))
+
+
+def race(users, options):
+    """All ask at the same time. For each: None if the server started, or why not."""
+    return at_once(lambda user: user.ask(options) or user.outcome(), users)
+
+
 class HubClient:
     def __init__(self, hub, cluster, base_url):
         self.hub, self.cluster, self.url = hub, cluster, f"{hub.url}{base_url}hub"
@@ -68,9 +80,12 @@ class HubClient:
             headers = {"Authorization": f"token {token}"} if token else {}
             return session.request(method, f"{self.url}/api{path}", headers=headers, timeout=90, **options)
 
-    def user(self, name=None):
+    def user(self, name=None, groups=()):
         name = name or f"user{next(_numbers)}"
         self.api("POST", f"/users/{name}")
+        for group in groups:
+            self.api("POST", f"/groups/{group}")
+            self.api("POST", f"/groups/{group}/users", json={"users": [name]}).raise_for_status()
         return User(self, name)
 
     def offers(self, token=ADMIN_TOKEN):
@@ -102,17 +117,20 @@ class HubClient:
     def stop_all(self):
         def stopped():
             active = self.api("GET", "/users?state=active").json()
-            for user in active:
-                for server in user["servers"]:
-                    self.api("DELETE", f"/users/{user['name']}/servers/{server}")
+            paths = [f"/users/{user['name']}/servers/{name}" for user in active for name in user["servers"]]
+            at_once(lambda path: self.api("DELETE", path), paths)
             return not active
 
         eventually(stopped)
 
 
 class User:
-    def __init__(self, hub, name):
-        self.hub, self.name = hub, name
+    def __init__(self, hub, name, server=""):
+        self.hub, self.name, self.server = hub, name, server
+        self._path = f"/users/{name}/servers/{server}" if server else f"/users/{name}/server"
+
+    def named(self, server):
+        return User(self.hub, self.name, server)
 
     @property
     def token(self):
@@ -120,7 +138,7 @@ class User:
 
     @property
     def pod(self):
-        return self.hub.cluster.user_pods().get(self.name)
+        return self.hub.cluster.user_pods().get(f"{self.name}--{self.server}" if self.server else self.name)
 
     @property
     def saved_options(self):
@@ -128,17 +146,32 @@ class User:
 
     def ask(self, options=None):
         """By REST. Returns the refusal, if it came with the answer."""
-        response = self.hub.api("POST", f"/users/{self.name}/server", json=options)
+        response = self.hub.api("POST", self._path, json=options)
         assert response.status_code in (201, 202, 400, 409), response.text
         return None if response.ok else response.json()["message"]
 
     def outcome(self):
         """None once the server is ready, or why it did not start."""
-        progress = self.hub.api("GET", f"/users/{self.name}/server/progress")
+        progress = self.hub.api("GET", f"{self._path}/progress")
         assert progress.ok, progress.text
         lines = progress.text.splitlines()
         last = json.loads([line for line in lines if line.startswith("data:")][-1].removeprefix("data:"))
         return None if last.get("ready") else last["message"].removeprefix("Spawn failed: ")
+
+    def hear(self, words):
+        """Waits for the progress event that has these words, and returns it."""
+        heard = []
+        with self.hub.api("GET", f"{self._path}/progress", stream=True) as progress:
+            for line in progress.iter_lines(chunk_size=1):
+                if line.startswith(b"data:"):
+                    heard.append(event := json.loads(line.removeprefix(b"data:")))
+                    if words in event["message"]:
+                        return event
+        raise AssertionError(f"{words!r} is not in {heard}")
+
+    def wait(self, place, **options):
+        assert self.ask({**options, "gpu_wait": True}) is None
+        return self.hear(f"number {place} in line")
 
     def start(self, options=None):
         refusal = self.ask(options) or self.outcome()
@@ -152,8 +185,8 @@ class User:
         return message
 
     def stop(self):
-        self.hub.api("DELETE", f"/users/{self.name}/server").raise_for_status()
-        eventually(lambda: not self.hub.api("GET", f"/users/{self.name}").json()["servers"])
+        self.hub.api("DELETE", self._path).raise_for_status()
+        eventually(lambda: self.server not in self.hub.api("GET", f"/users/{self.name}").json()["servers"])
 
     def log_in(self):
         """A browser without JavaScript."""

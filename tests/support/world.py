@@ -1,11 +1,17 @@
 """A snapshot from manifests, for the tests of the pure rules."""
 
-from gpu_spawner.core.admission import admit
+from dataclasses import replace
+
+from gpu_spawner.core.admission import admit, adopt, awaits
 from gpu_spawner.core.config import parse_config
 from gpu_spawner.core.dumps import objects_in, read_snapshot
-from gpu_spawner.core.offers import find_offers, why_hidden
+from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.limits import allowance_of
+from gpu_spawner.core.offers import find_offers
+from gpu_spawner.core.placement import place_on_gpu
 from gpu_spawner.core.pods import read_demand
 from gpu_spawner.core.request import parse_request
+from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.sandbox import objects
 
 
@@ -19,17 +25,19 @@ def user_pod(requests=None, **spec):
 
 
 class World:
-    def __init__(self, *items, config=None, pod=None, coverage="all"):
+    def __init__(self, *items, config=None, pod=None, coverage="all", user="ada", groups=(), **held):
         self.config = parse_config(config or {})
         self.snapshot = read_snapshot(objects_in(items), self.config, coverage)
-        self.draft = read_demand((pod or user_pod())["spec"])
+        self.allowance = replace(allowance_of(user, groups, self.config), **held)
+        self.pod = pod or user_pod()
+        self.draft = read_demand(self.pod["spec"])
 
     def drafts(self, model):
         return [self.draft]
 
     @property
     def offers(self):
-        return find_offers(self.snapshot, self.drafts, self.config)
+        return find_offers(self.snapshot, self.drafts, self.config, self.allowance)
 
     @property
     def free(self):
@@ -39,8 +47,34 @@ class World:
     @property
     def hidden(self):
         (node,) = self.snapshot.gpu_nodes
-        return why_hidden(node, self.draft, self.config)
+        return why_hidden(node, self.draft, self.config, self.allowance)
 
     def ask(self, **options):
-        request = parse_request({f"gpu_{key}": value for key, value in options.items()})
-        return admit(request, self.drafts, self.snapshot, self.config)
+        return admit(_request(options), self.drafts, self.snapshot, self.config, self.allowance)
+
+    def adopt(self, resource="nvidia.com/gpu"):
+        return adopt(resource, self.draft, self.snapshot, self.config, self.allowance)
+
+    def placed(self, grant):
+        return place_on_gpu(self.pod, grant, self.config, "claim", self.snapshot.nodes)
+
+    def reach(self, grant):
+        """The nodes, running or planned, that the scheduler would consider for the granted pod."""
+        demand = read_demand(self.placed(grant)["spec"])
+        return [node.name for node in self.snapshot.gpu_nodes if demand.may_run_on(node)]
+
+    def take(self, **options):
+        """Asks, and if granted leaves a claim."""
+        if isinstance(verdict := self.ask(**options), Grant):
+            claim = read_demand(self.placed(verdict)["spec"])
+            self.snapshot = replace(self.snapshot, claims=[*self.snapshot.claims, claim])
+        return verdict
+
+    def queue(self, **options):
+        what, holds = awaits(_request(options), self.drafts, self.snapshot, self.config, self.allowance)
+        self.snapshot = replace(self.snapshot, line=[*self.snapshot.line, holds])
+        return what
+
+
+def _request(options):
+    return parse_request({f"gpu_{key}": value for key, value in options.items()})

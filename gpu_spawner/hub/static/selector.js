@@ -8,10 +8,14 @@
   const count = one("#gpu-count");
   const slice = one("#gpu-slice");
   const modes = all("[name=gpu_mode]");
+  const wait = one("#gpu-wait"); // null on a hub that has no line
   let isStale = false;
 
   const choicesOf = (row) =>
-    all("[data-mode]", row).map(({ dataset }) => ({ ...dataset, most: Number(dataset.most) }));
+    all("[data-mode]", row).map(({ dataset }) => ({
+      ...dataset,
+      most: Number(wait?.checked ? dataset.ever : dataset.now),
+    }));
 
   // Rebuilding a list that has not changed would close it under the user's pointer.
   function setOptions(select, options, value) {
@@ -63,7 +67,8 @@
     one("#gpu-count-part").hidden = mode !== "exclusive";
 
     let status = isStale ? "The hub is not answering, so these counts may be out of date." : "";
-    if (wanted > most) status = "Your choice is no longer free. Pick another, or wait here until it is.";
+    if (wanted > most) status = "Your choice is no longer free. Pick another, or wait until it is.";
+    else if (wanted > Number(chosen?.now)) status = "Your choice is not free now, so you will wait in line.";
     if (one("#gpu-status").textContent !== status) one("#gpu-status").textContent = status;
   }
 
@@ -73,6 +78,7 @@
 
   // The inputs stay in place, and so do the user's choice and the keyboard focus.
   function merge(fresh) {
+    if (wait) wait.parentElement.hidden = !wait.checked && one("#gpu-wait-part", fresh).hidden;
     for (const part of all("[data-live]", fresh)) copyContent(part, one(`#${part.id}`));
     const rows = new Map(all("[data-model]").map((row) => [row.dataset.model, row]));
     let previous = rows.get("");

@@ -1,8 +1,9 @@
-"""One paged listing of a live cluster, for the command line."""
+"""A live cluster, for the command line."""
 
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,22 @@ import urllib3
 import yaml
 from kubernetes import client, config
 
+from gpu_spawner.core.documents import InputError
 from gpu_spawner.kube.paging import PAGE_SIZE, UNFINISHED_PODS
 
 _TIMEOUTS = (5.0, 30.0)
+_EDIT_ATTEMPTS = 5
 
 
-class ClusterError(Exception):
+class ClusterError(InputError):
     """The message is for the person at the command line."""
 
 
 class Forbidden(ClusterError):
+    pass
+
+
+class Conflict(ClusterError):
     pass
 
 
@@ -36,7 +43,7 @@ class Cluster:
             elif has_file:
                 config.load_kube_config(path, context, settings, persist_config=False)
             else:
-                raise ClusterError(f"no kubeconfig at {path}: set KUBECONFIG, or use --from FILE")
+                raise ClusterError(f"no kubeconfig at {path}: set KUBECONFIG, or use --kubeconfig")
         except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
             raise ClusterError(f"cannot use the kubeconfig {path}: {error}") from None
         settings.retries = 0
@@ -53,19 +60,45 @@ class Cluster:
     def priority_classes(self) -> Iterator[dict[str, Any]]:
         return self._list("priority classes", client.SchedulingV1Api(self._client).list_priority_class)
 
+    def objects(self, with_pods: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+        """What a snapshot is read from."""
+        yield from (("node", item) for item in self.nodes())
+        with suppress(Forbidden):
+            yield from (("priorityclass", item) for item in self.priority_classes())
+        if with_pods:
+            yield from (("pod", item) for item in self.pods())
+
+    def edit_node(self, name: str, patch_for: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """A patch replaces the whole list of taints, so it holds only if the Node has not changed since."""
+        api: Any = client.CoreV1Api(self._client)
+        for attempts_left in reversed(range(_EDIT_ATTEMPTS)):
+            with suppress(*[Conflict] if attempts_left else []), self._doing(f"change node {name}"):
+                node = json.loads(
+                    api.read_node(name, _preload_content=False, _request_timeout=_TIMEOUTS).data
+                )
+                patch = patch_for(node)
+                patch.setdefault("metadata", {})["resourceVersion"] = node["metadata"]["resourceVersion"]
+                api.patch_node(name, patch, _preload_content=False, _request_timeout=_TIMEOUTS)
+                return
+
+    @contextmanager
+    def _doing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except client.ApiException as error:
+            kind = {403: Forbidden, 409: Conflict}.get(error.status or 0, ClusterError)
+            raise kind(f"cannot {what} at {self._host}: {error.status} {error.reason}") from None
+        except (urllib3.exceptions.HTTPError, ValueError) as error:
+            reason = getattr(error, "reason", error)
+            raise ClusterError(f"cannot reach the cluster at {self._host}: {reason}") from None
+
     def _list(self, what: str, request: Callable[..., Any], **query: str) -> Iterator[dict[str, Any]]:
         while True:
-            try:
+            with self._doing(f"list {what}"):
                 response = request(
                     limit=PAGE_SIZE, _preload_content=False, _request_timeout=_TIMEOUTS, **query
                 )
                 page = json.loads(response.data)
-            except client.ApiException as error:
-                kind = Forbidden if error.status == 403 else ClusterError
-                raise kind(f"cannot list {what} at {self._host}: {error.status} {error.reason}") from None
-            except (urllib3.exceptions.HTTPError, ValueError) as error:
-                reason = getattr(error, "reason", error)
-                raise ClusterError(f"cannot reach the cluster at {self._host}: {reason}") from None
             yield from page.get("items") or ()
             if not (token := page["metadata"].get("continue")):
                 return

@@ -1,0 +1,68 @@
+"""Options that several commands have, and how they print a table."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.selectors import Requirement
+from gpu_spawner.core.taints import Toleration
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+config_option = click.option("--config", "config_file", metavar="FILE", help="The hub's gpu_config, as YAML.")
+
+
+def cluster_options(command: Command) -> Command:
+    command = click.option("--context", metavar="NAME", help="As for kubectl.")(command)
+    return click.option("--kubeconfig", metavar="FILE", help="As for kubectl.")(command)
+
+
+def site_options(command: Command) -> Command:
+    """What the hub knows of its users' pods, and a command does not. Give the values to `site_pod`."""
+    for name, metavar, has in (
+        ("--tolerate", "TAINT", "tolerate this taint"),
+        ("--node-selector", "KEY=VALUE", "select this label"),
+    ):
+        command = click.option(name, metavar=metavar, multiple=True, help=f"Your users' pods {has}.")(command)
+    return click.option(
+        "--priority-class", metavar="NAME", default="", help="Your users' pods have this class."
+    )(command)
+
+
+def site_pod(node_selector: Sequence[str], tolerate: Sequence[str], priority_class: str) -> Demand:
+    pairs = [text.partition("=") for text in node_selector]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise click.BadParameter("write it as KEY=VALUE", param_hint="--node-selector")
+    try:
+        tolerations = tuple(map(Toleration.parse, tolerate))
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--tolerate") from None
+    selector = tuple(Requirement(key, "In", (value,)) for key, _, value in pairs)
+    return Demand(selector=selector, tolerations=tolerations, priority_class=priority_class)
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """A bad file or an unwilling cluster ends the command with a message, and no traceback."""
+    try:
+        yield
+    except InputError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    # Lines in a pipe are never folded, so that grep finds all of a row.
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    table = Table(box=None, pad_edge=False)
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*("unknown" if cell is None else str(cell) for cell in row))
+    console.print(table)

@@ -1,0 +1,141 @@
+"""From all spots to those that can serve a request. The step that leaves none gives the cause."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from gpu_spawner.core.limits import Allowance
+from gpu_spawner.core.names import select_models, select_vendor
+from gpu_spawner.core.quantity import describe_amount
+from gpu_spawner.core.request import Request, quote
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.spots import Spot
+from gpu_spawner.core.verdicts import Reason
+from gpu_spawner.core.wording import listing, subject
+
+
+class Refused(Exception):
+    def __init__(self, reason: Reason, cause: str) -> None:
+        self.reason, self.cause = reason, cause
+
+
+def keep(
+    spots: Sequence[Spot], wanted: Callable[[Spot], bool], reason: Reason, cause: Callable[[], str]
+) -> list[Spot]:
+    if kept := [spot for spot in spots if wanted(spot)]:
+        return kept
+    raise Refused(reason, cause())
+
+
+def describe_limit(allowance: Allowance) -> str:
+    models = listing(allowance.models, "or") if allowance.models else ""
+    modes = f"with gpu_mode {listing(allowance.modes, 'or')}" if allowance.modes else ""
+    return " ".join(filter(None, ("Your limit allows only", models, "GPUs", modes)))
+
+
+def suitable(request: Request, spots: list[Spot], snapshot: Snapshot, allowance: Allowance) -> list[Spot]:
+    """The spots that could serve the request if nothing else ran on the cluster."""
+
+    def narrow(
+        wanted: Callable[[Spot], bool], cause: Callable[[], str], reason: Reason = "impossible"
+    ) -> None:
+        nonlocal spots
+        spots = keep(spots, wanted, reason, cause)
+
+    def what() -> str:
+        return subject(request, (spot.gpu for spot in spots))
+
+    if request.model:
+        models, vendor = select_models(request.model, snapshot.models), select_vendor(request.model)
+        narrow(
+            lambda spot: spot.gpu.model in models or spot.gpu.vendor == vendor,
+            lambda: f"This cluster has no GPU that matches gpu_model {quote(request.model)}.",
+        )
+    narrow(lambda spot: True, lambda: "This cluster has no GPUs to offer, so gpu_count must be 0.")
+    if request.mode:
+        narrow(
+            lambda spot: spot.gpu.mode == request.mode,
+            lambda: f"No {what()} GPU is offered with gpu_mode {request.mode}.",
+        )
+    if request.mig_profile:
+        narrow(
+            lambda spot: spot.gpu.mig_profile == request.mig_profile,
+            lambda: f"No {what()} GPU is offered with gpu_mig_profile {quote(request.mig_profile)}.",
+        )
+    if least := request.min_memory_gb:
+        narrow(
+            lambda spot: (spot.gpu.memory_gb or 0) >= least,
+            lambda: f"No {what()} GPU is known to have the {least:g} GB that gpu_min_memory_gb asks for.",
+        )
+    narrow(
+        lambda spot: spot.is_allowed,
+        lambda: f"{describe_limit(allowance)}, so you may not have this {what()} GPU.",
+        "limit",
+    )
+    narrow(
+        lambda spot: not spot.hidden,
+        lambda: (
+            f"No {what()} GPU can be used now: every node that has one "
+            f"{listing((spot.hidden or '' for spot in spots), 'or')}."
+        ),
+        "out_of_service" if any(spot.node.trouble for spot in spots) else "impossible",
+    )
+    narrow(
+        lambda spot: spot.at_most(spot.supply.units) >= request.count,
+        lambda: (
+            f"gpu_count is {request.count}, but one server can have at most "
+            f"{max(spot.at_most(spot.supply.units) for spot in spots)} of the {what()} GPUs."
+        ),
+    )
+    narrow(
+        lambda spot: not _beyond_capacity(spot),
+        lambda: (
+            f"No node with {what()} GPUs is large enough: the server needs "
+            f"{_shortage(spots, _beyond_capacity)}."
+        ),
+    )
+    return spots
+
+
+def fitting(request: Request, spots: list[Spot], snapshot: Snapshot) -> list[Spot]:
+    """Those of the suitable spots that have room for it now."""
+
+    def free(spot: Spot) -> int:
+        return snapshot.room(spot.node, spot.gpu.resource, spot.draft)
+
+    def lacking(spot: Spot) -> list[str]:
+        return snapshot.lacking(spot.node, spot.needs(request.count), spot.draft)
+
+    def taken() -> str:
+        what = subject(request, (spot.gpu for spot in spots))
+        total = sum(spot.supply.units for spot in spots)
+        if ahead := sum(any(spot.key in holds for spot in spots) for holds in snapshot.line):
+            return f"The {what} GPUs are in use, or kept for the {ahead} waiting in line."
+        if most := max(map(free, spots)):
+            return (
+                f"No node has {request.count} {what} GPUs free: the most is {most}, and the rest are in use."
+            )
+        if total == 1:
+            return f"The only {what} GPU is in use."
+        if request.count == 1:
+            return f"All {total} {what} GPUs are in use."
+        return f"All {what} GPUs on nodes that have {request.count} or more are in use."
+
+    unused = keep(spots, lambda spot: free(spot) >= request.count, "taken", taken)
+    return keep(
+        unused,
+        lambda spot: not lacking(spot),
+        "no_room",
+        lambda: (
+            f"The free {subject(request, (spot.gpu for spot in unused))} GPUs are on nodes that are "
+            f"otherwise full: the server needs {_shortage(unused, lacking)} beside them."
+        ),
+    )
+
+
+def _beyond_capacity(spot: Spot) -> list[str]:
+    return [name for name, n in spot.draft.requests.items() if n > spot.node.capacity(name)]
+
+
+def _shortage(spots: Iterable[Spot], lacking: Callable[[Spot], list[str]]) -> str:
+    """What is missing on the node that comes closest."""
+    closest = min(spots, key=lambda spot: len(lacking(spot)))
+    return listing(describe_amount(name, closest.draft.requests[name]) for name in lacking(closest))

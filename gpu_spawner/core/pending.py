@@ -1,0 +1,152 @@
+"""Why a GPU pod is not running yet: what Kubernetes reports, as one plain sentence each."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.hardware import may_be_gpu_resource
+from gpu_spawner.core.quantity import parse_quantity
+from gpu_spawner.core.wording import listing
+
+Outlook = Literal["passes", "full", "hopeless", "no_machine", "machine_promised"]
+"""`full`: a node may empty. `no_machine`: none will be started, so a running one must do."""
+_LONGEST_RAW = 2000
+_WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
+
+_AT_MAXIMUM = "The cluster has as many machines as it may, so your server waits for one to be free."
+_NO_MACHINE = "The autoscaler knows no kind of machine that suits your server."
+_NO_IMAGE = "Your server's image does not exist, or may not be downloaded: tell your admin."
+_KARPENTER = "^failed to schedule pod"  # it uses the scheduler's reason, but its own first words
+_PULL = "Failed|BackOff|ErrImagePull|ImagePullBackOff"
+_START = "Failed|StartError|RunContainerError|CreateContainerError"
+
+# The reason, what the message has, whether waiting can help, and the sentence. The first that fits wins.
+_ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
+    ("FailedScheduling", rf"{_KARPENTER}.*exceed\w* limits", "passes", _AT_MAXIMUM),
+    ("FailedScheduling", rf"{_KARPENTER}.*(offering|insufficient ?capacity)", "passes",
+     "The cloud has no such machine to spare at the moment, and the autoscaler keeps asking."),
+    ("FailedScheduling", rf"{_KARPENTER}.*(incompatible|known values|no instance type|not tolerate)",
+     "no_machine", _NO_MACHINE),
+    ("FailedScheduling", _KARPENTER, "passes", "The autoscaler cannot start a machine just now."),
+    ("Nominated|TriggeredScaleUp", "", "machine_promised", "A machine is being started for your server."),
+    ("NotTriggerScaleUp", r"max .*reached|limit reached", "passes", _AT_MAXIMUM),
+    ("NotTriggerScaleUp", r"backoff|not ready for scale-up", "passes",
+     "The last machine failed to start, and the autoscaler will try again."),
+    ("NotTriggerScaleUp", r"didn't match|taint|insufficient|volume", "no_machine", _NO_MACHINE),
+    ("NotTriggerScaleUp", "", "passes", "The autoscaler is not starting a machine just now."),
+    ("FailedScaleUp", "", "passes",
+     "The cloud could not start a machine, and the autoscaler will try again."),
+    ("FailedScheduling", rf"(?=.*insufficient).*({_WRONG_ZONE})", "full",
+     "The free GPUs are not in the zone of your storage, so your server waits for another."),
+    ("FailedScheduling", r"insufficient \S+/", "full",
+     "The GPUs that suit your server are in use, so it waits."),
+    ("FailedScheduling", r"insufficient|too many pods", "full",
+     "The machines that have your GPU are short of CPU or memory, so your server waits."),
+    ("FailedScheduling", _WRONG_ZONE, "hopeless",
+     "Your storage is in a zone that has no such GPU: choose another model, or ask your admin."),
+    ("FailedScheduling", r"persistentvolumeclaim|volumebinding", "passes", "Your storage is not ready yet."),
+    ("FailedScheduling", "", "passes", "No machine that suits your server is ready at the moment."),
+    ("Scheduled", "", "passes", "A machine was found for your server."),
+    ("Pulling", "", "passes", "The machine is downloading your server's image, which can take minutes."),
+    ("Pulled", "", "passes", "The image is on the machine."),
+    ("Created|Started", "", "passes", "Your server is starting."),
+    ("InvalidImageName|InspectFailed|ErrImageNeverPull", "", "hopeless",
+     "Your server's image is wrongly named or missing: tell your admin."),
+    (_PULL, r"toomanyrequests|too many requests|rate limit|qps exceeded", "passes",
+     "The image registry is limiting downloads, and the machine will try again."),
+    (_PULL, r"pull.*(: not found|notfound|manifest unknown|does not exist|no match for platform)",
+     "hopeless", _NO_IMAGE),
+    (_PULL, r"pull.*(unauthorized|access denied|denied:|403 forbidden)", "hopeless", _NO_IMAGE),
+    (_PULL, r"pull", "passes", "Downloading your server's image failed, and the machine will try again."),
+    (_START, r"unsatisfied condition: cuda", "hopeless",
+     "Your server's image needs a newer GPU driver than the machine has: tell your admin."),
+    (_START, r"nvidia-container|cdi devices", "passes",
+     "The machine could not hand the GPU to your server, and will try again."),
+    ("FailedCreatePodSandBox", r"no runtime for|runtime handler", "passes",
+     "The machine's GPU runtime is not installed yet, and it will try again."),
+    ("FailedAttachVolume|FailedMount", "", "passes", "Your storage is not attached to the machine yet."),
+    ("UnexpectedAdmissionError", "", "hopeless",
+     "The machine could not hand over the GPU, which may be faulty: try again, or tell your admin."),
+    ("OutOf.*", "", "hopeless", "The machine turned out to be full: try again."),
+    ("Preempted", "", "hopeless", "A more important workload took your server's place: try again."),
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    sentence: str
+    raw: str
+    """Kubernetes' own words."""
+    outlook: Outlook = "passes"
+    is_schedulers: bool = False
+
+    @property
+    def text(self) -> str:
+        return f"{self.sentence} (Kubernetes says: {self.raw})" if self.raw else self.sentence
+
+
+def explain(reason: str, message: str) -> Explanation | None:
+    raw = " ".join(message[:_LONGEST_RAW].split())
+    # What follows is about pods that could be evicted, and repeats the reasons for other nodes.
+    text = raw.lower().partition(" preemption:")[0]
+    for reasons, pattern, outlook, sentence in _ROWS:
+        if re.fullmatch(reasons, reason) and re.search(pattern, text):
+            is_schedulers = reason == "FailedScheduling" and not text.startswith("failed to schedule pod")
+            return Explanation(sentence, raw, outlook, is_schedulers)
+    return None
+
+
+def explain_status(status: Mapping[str, Any]) -> Iterator[Explanation]:
+    """The pod's own account, which a hub with no events has too."""
+    reports = [
+        ("FailedScheduling", condition.get("message") or "")
+        for condition in status.get("conditions") or ()
+        if condition.get("type") == "PodScheduled" and condition.get("reason") == "Unschedulable"
+    ]
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        if waiting := (container.get("state") or {}).get("waiting"):
+            reports.append((waiting.get("reason") or "", waiting.get("message") or ""))
+    yield from filter(None, (explain(*report) for report in reports))
+    if status.get("phase") in ("Failed", "Succeeded"):
+        reason, message = status.get("reason") or "", status.get("message") or ""
+        known = explain(reason, message)
+        sentence = (
+            known.sentence if known else "Your server ended as it started: try again, or tell your admin."
+        )
+        yield Explanation(sentence, (message or reason)[:_LONGEST_RAW], "hopeless")
+
+
+def hopeless(seen: Sequence[Explanation], is_placed: bool, grant: Grant) -> Explanation | None:
+    """What makes waiting pointless, of all that has been reported about a pod, oldest first."""
+    if end := next((each for each in seen if each.outlook == "hopeless" and not each.is_schedulers), None):
+        return end
+    latest = next((each for each in reversed(seen) if each.is_schedulers), None)
+    # The site's own pod may be waiting for an autoscaler that we know nothing of.
+    if (
+        not latest
+        or is_placed
+        or grant.is_sites_own
+        or any(each.outlook == "machine_promised" for each in seen)
+    ):
+        return None
+    if not grant.startup_seconds:
+        return latest if latest.outlook == "hopeless" else None
+    if latest.outlook == "full":  # such a node may empty, whatever the autoscaler thinks
+        return None
+    return next((each for each in seen if each.outlook == "no_machine"), None)
+
+
+def explain_rejection(message: str) -> Explanation:
+    """Why the API server would not create the pod."""
+    raw = message[:_LONGEST_RAW]
+    if not (found := re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", raw)):
+        return Explanation("Kubernetes rejected your server's pod: tell your admin.", raw, "hopeless")
+    asked, hard = (dict(re.findall(r"([^,=]+)=([^,]+)", part)) for part in found.groups())
+    what = listing(
+        "GPUs" if may_be_gpu_resource(name) or "mig-" in name else name.split(".")[-1] for name in asked
+    )
+    if any(parse_quantity(amount) > parse_quantity(hard.get(name, amount)) for name, amount in asked.items()):
+        return Explanation(f"Your server needs more than the hub's whole quota of {what}.", raw, "hopeless")
+    return Explanation(f"The hub's quota of {what} is used up by other servers.", raw)

@@ -1,0 +1,61 @@
+"""How to tell the scheduler which spots a pod may use: pins, tolerations and preferences."""
+
+from collections.abc import Iterable, Sequence
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.limits import Allowance
+from gpu_spawner.core.nodes import HOSTNAME_LABEL
+from gpu_spawner.core.policy import RESERVATION_LABEL
+from gpu_spawner.core.selectors import Pin, Requirement
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.spots import Spot, is_pools_taint
+from gpu_spawner.core.taints import Toleration
+
+
+def pins_for(spots: Sequence[Spot], everywhere: Sequence[Spot], snapshot: Snapshot) -> tuple[Pin, ...]:
+    """Running nodes' pins come first, because Karpenter tries a pod's terms in order."""
+    kinds = {spot.gpu for spot in spots}
+    resources = {gpu.resource for gpu in kinds}
+    # Nodes that no label tells apart from the right ones: those kept for the line, HAMi's, Intel's.
+    unwanted = [
+        spot.node
+        for spot in everywhere
+        if spot.gpu.resource in resources
+        and not spot.node.planned_by
+        and (spot.gpu not in kinds or spot.key in snapshot.awaited)
+    ]
+    pins = []
+    for is_planned, pin in sorted({(bool(spot.node.planned_by), spot.supply.pin) for spot in spots}):
+        # Never in a pool's pin: Karpenter starts no machine for a term that has a host name.
+        alike = () if is_planned else (n for n in unwanted if all(each.matches(n.labels) for each in pin))
+        names = tuple(sorted({node.labels.get(HOSTNAME_LABEL, node.name) for node in alike}))
+        pins.append((*pin, Requirement(HOSTNAME_LABEL, "NotIn", names)) if names else pin)
+    return tuple(pins)
+
+
+def tolerations_for(
+    resource: str, spots: Iterable[Spot], config: GpuConfig, allowance: Allowance
+) -> tuple[Toleration, ...]:
+    seen: set[Toleration] = set()
+    for spot in spots:
+        for taint in spot.node.taints:
+            if hardware.is_gpu_resource(taint.key, config.resources):
+                seen.add(Toleration(taint.key, None, taint.effect))
+            elif hardware.is_gpu_taint(taint.key, taint.value, config.resources) or (
+                is_pools_taint(taint, spot.node, config) and not config.reservation_of(taint)
+            ):
+                seen.add(Toleration(taint.key, taint.value, taint.effect))
+    reserved = (each.toleration for each in config.reservations if each.name in allowance.reservations)
+    usual = hardware.usual_toleration(resource)
+    return tuple(dict.fromkeys((usual, *sorted(seen, key=str), *config.tolerations, *reserved)))
+
+
+def preference_for(spots: Iterable[Spot]) -> tuple[Requirement, ...]:
+    """For the user's reserved nodes. Affinity cannot name a taint, so `reserve` labels them as well."""
+    values: dict[str, set[str]] = {}
+    for node in (spot.node for spot in spots if spot.is_reserved):
+        keys = (RESERVATION_LABEL, HOSTNAME_LABEL)
+        if key := next((key for key in keys if key in node.labels), None):
+            values.setdefault(key, set()).add(node.labels[key])
+    return tuple(Requirement(key, "In", tuple(sorted(values[key]))) for key in sorted(values))

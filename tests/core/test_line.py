@@ -1,0 +1,35 @@
+from tests.support.nodes import GPU, a100, t4
+from tests.support.world import World, job, user_pod
+
+
+def test_a_freed_gpu_is_kept_for_a_large_request_and_other_models_are_not():
+    world = World(a100(), t4(), job("a100", {GPU: 2}))
+    assert world.queue(model="a100", count=4) == "4 A100-SXM4-40GB GPUs"
+    assert [(offer.free, offer.waiting) for offer in world.offers] == [(0, 1), (1, 0)]
+    assert world.ask(model="a100").message == (
+        "The A100-SXM4-40GB GPUs are in use, or kept for the 1 waiting in line. Free now: 1 T4."
+    )
+    assert world.reach(world.ask(count=1)) == ["t4"]
+
+
+def test_a_node_too_small_for_the_waiter_serves_others_whose_pods_cannot_stray():
+    world = World(a100("large"), a100("small", 1), job("large", {GPU: 1}))
+    world.queue(model="a100", count=4)
+    assert world.reach(world.ask(model="a100")) == ["small"]
+
+
+def test_a_profiles_own_request_does_not_jump_the_line():
+    world = World(a100(), t4(), job("a100", {GPU: 1}), pod=user_pod({GPU: 1}))
+    world.queue(model="a100", count=4)
+    assert world.reach(world.adopt()) == ["t4"]
+    world.queue(model="t4")
+    assert world.adopt().reason == "taken"
+
+
+def test_a_cordoned_node_stays_the_waiters():
+    cordoned = a100(taints=["node.kubernetes.io/unschedulable:NoSchedule"])
+    cordoned["spec"]["unschedulable"] = True
+    world = World(cordoned)
+    world.queue(model="a100")
+    assert world.snapshot.awaited == {("a100", GPU)}
+    assert world.ask(model="a100").reason == "out_of_service"

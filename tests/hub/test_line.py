@@ -1,0 +1,145 @@
+import html
+import re
+
+from playwright.sync_api import expect
+
+from gpu_spawner.sandbox.objects import node
+from tests.support.browser import chromium, log_in
+from tests.support.cluster import eventually
+from tests.support.hub import at_once, race, running_hub
+from tests.support.nodes import GPU, a100, t4
+
+CONFIG = """
+c.JupyterHub.concurrent_spawn_limit = 64
+c.GPUSpawner.gpu_config = {"max_waiting": 4}
+gpu_spawner.configure(c)
+"""
+
+
+def test_waiters_start_in_order_and_neither_a_newcomer_nor_a_small_request_gets_ahead(hub, cluster):
+    cluster.add(a100(cards=2), t4(), node("cpu"))
+    jobs = [cluster.hold(name, {GPU: 1}, f"job-{i}") for i, name in enumerate(("a100", "a100", "t4"))]
+    hub.catch_up()
+    large, small, last, other, newcomer = (hub.user() for _ in range(5))
+    assert "for 2 A100-SXM4-40GB GPUs" in large.wait(1, gpu_model="a100", gpu_count=2)["message"]
+    small.wait(2, gpu_model="a100")
+    last.wait(3, gpu_model="a100", gpu_count=2)
+    other.wait(1, gpu_model="t4")
+    assert "The line is full, with 4 waiting." in newcomer.refusal({"gpu_count": 1, "gpu_wait": True})
+
+    cluster.api.delete(jobs[0])
+    cluster.api.delete(jobs[2])
+    assert other.outcome() is None
+    assert "kept for the 3 waiting in line" in newcomer.refusal({"gpu_model": "a100"})
+    newcomer.start({"gpu_count": 0})
+    assert set(cluster.user_pods()) == {other.name, newcomer.name}
+
+    cluster.api.delete(jobs[1])
+    assert large.outcome() is None
+    last.hear("number 2 in line")
+    large.stop()
+    assert small.outcome() is None
+    last.hear("number 1 in line")
+    assert last.pod is None
+    last.stop()
+    hub.expect_free({"A100-SXM4-40GB": 1, "T4": 0})
+
+
+def test_a_new_node_goes_to_the_line_and_only_its_owner_can_cancel_a_wait(hub, cluster):
+    cluster.add(t4())
+    cluster.hold("t4", {GPU: 1})
+    hub.catch_up()
+    first, second = hub.user().log_in(), hub.user().log_in()
+    link = hub.hub.url + html.unescape(
+        re.search('href="(.*?)"', first.wait(1, gpu_count=1)["html_message"])[1]
+    )
+    second.wait(2, gpu_count=1)
+    assert second.session.get(link).status_code == 404
+    assert first.session.get(f"{link}0").url.endswith("/hub/home")
+    cluster.add(t4("new"))
+    assert first.outcome() is None
+    second.hear("number 1 in line")
+
+
+def test_in_the_browser(hub, cluster):
+    cluster.add(a100(), t4())
+    hub.catch_up()
+    with chromium() as browser:
+        page = log_in(browser, hub.url, (user := hub.user()).name)
+        wait, model = (
+            page.get_by_role("checkbox", name="Wait in line"),
+            page.get_by_role("radio", name="A100"),
+        )
+        expect(wait).to_be_hidden()
+        job = cluster.hold("a100", {GPU: 4})
+        expect(model).to_be_disabled()
+
+        def join():
+            wait.check()
+            model.check()
+            page.get_by_label("Number of GPUs").select_option("3")
+            expect(page.get_by_role("status")).to_contain_text("you will wait in line")
+            page.get_by_role("button", name="Start").click()
+            expect(page.locator("#progress-message")).to_contain_text("number 1 in line for 3 A100")
+
+        join()
+        page.locator("#progress-message").get_by_role("link", name="Cancel").click()
+        expect(page.locator("#gpu-models")).to_contain_text("0 of 4 free")
+        expect(page.locator("#gpu-models")).not_to_contain_text("in line")
+        join()
+        cluster.api.delete(job)
+        assert user.outcome() is None
+        assert page.errors == []
+
+
+def test_fifty_users_ask_for_four_gpus_at_once(hub, cluster):
+    cluster.add(a100())
+    hub.catch_up()
+    outcomes = race([hub.user() for _ in range(50)], {"gpu_count": 1})
+    assert outcomes.count(None) == len(cluster.user_pods()) == 4
+    assert sum("All 4 A100-SXM4-40GB GPUs are in use" in outcome for outcome in filter(None, outcomes)) == 46
+    assert "consecutive" not in hub.log
+    assert hub.api("GET", "/").ok
+
+
+def test_a_quota_is_explained_and_can_be_waited_for_in_order(hub, cluster):
+    cluster.add(a100())
+    cluster.set_quota(**{f"requests.{GPU}": "1"})
+    hub.catch_up()
+    holder, first, second = hub.user(), hub.user().log_in(), hub.user()
+    assert "more than the hub's whole quota of GPUs" in holder.refusal({"gpu_count": 2, "gpu_wait": True})
+    holder.start({"gpu_count": 1})
+    refusal = first.refusal({"gpu_count": 1})
+    assert refusal.startswith("The hub's quota of GPUs is used up by other servers. (Kubernetes says: pods")
+    assert not re.search(r'id="gpu-wait-part"\s+hidden', first.form())
+
+    assert "exceeded quota" in first.wait(1, gpu_count=1)["html_message"]
+    second.wait(2, gpu_count=1)
+    holder.stop()
+    assert first.outcome() is None
+    second.hear("number 1 in line")
+    first.stop()
+    assert second.outcome() is None
+
+
+def test_a_wait_outlives_start_timeout_ends_at_max_wait_and_leaves_slots_for_cpu_users(sandbox, cluster):
+    cluster.add(t4(), node("cpu"))
+    cluster.hold("t4", {GPU: 1})
+    config = """
+c.JupyterHub.concurrent_spawn_limit = 8
+c.GPUSpawner.gpu_config = {"max_wait": "12s", "pod": {"override": {"start_timeout": 1}}}
+gpu_spawner.configure(c)
+"""
+    with running_hub(sandbox, config) as hub:
+        hub.expect_free({"T4": 0})
+        *waiters, late = (hub.user() for _ in range(7))
+        at_once(lambda user: user.ask({"gpu_count": 1, "gpu_wait": True}), waiters)
+        eventually(lambda: hub.offers()[0]["waiting"] == 6)
+        assert "The line is full" in late.refusal({"gpu_count": 1, "gpu_wait": True})
+        late.start({"gpu_count": 0})
+        assert {user.outcome() for user in waiters} == {
+            "You waited 12 seconds for 1 T4 GPU, which is the longest that this hub allows. Try again later."
+        }
+        assert list(cluster.user_pods()) == [late.name]
+        assert "consecutive" not in hub.log
+        hub.stop_all()
