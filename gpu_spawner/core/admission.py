@@ -35,9 +35,12 @@ def admit(
     everywhere = list(find_spots(snapshot, drafts, config, allowance))
     try:
         spots = suitable(request, everywhere, snapshot, allowance)
-        with_room = fitting(request, spots, snapshot)
+        with_room, must_wait = fitting(request, spots, snapshot), False
     except Refused as refused:
-        return _refusal(refused.reason, refused.cause, everywhere, snapshot, allowance)
+        refusal = _refusal(refused.reason, refused.cause, everywhere, snapshot, allowance)
+        if not (refusal.is_worth_waiting_for and request.wait and config.pod.scheduler):
+            return refusal
+        with_room, must_wait = spots, True
     gpu, with_room = min(by_kind(with_room).items(), key=lambda item: _preference(*item))
     starts_machine = all(spot.node.planned_by for spot in with_room)
     # Every node of that kind, not only those with room now: the scheduler's view is fresher than ours.
@@ -59,7 +62,9 @@ def admit(
         preferred=preference_for(spots),
         reservations=allowance.reservations,
         startup_seconds=max((pool.startup for spot in spots if (pool := spot.node.planned_by)), default=0),
-        starts_machine=starts_machine,
+        starts_machine=starts_machine and not must_wait,
+        queue=allowance.queue,
+        must_wait=must_wait,
     )
 
 
@@ -117,6 +122,7 @@ def adopt(
         pins=pins_for(spots, everywhere, snapshot) if is_limited or is_awaited else (),
         preferred=preference_for(spots),
         reservations=allowance.reservations,
+        queue=allowance.queue,
         is_sites_own=True,
     )
 

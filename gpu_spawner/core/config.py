@@ -22,6 +22,7 @@ from gpu_spawner.core.fields import (
 )
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.policy import Limit, Pool, Reservation
+from gpu_spawner.core.queues import Scheduler
 from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
@@ -63,6 +64,7 @@ class PodSettings(Section):
     override: dict[str, Any] = Field(
         {}, description="KubeSpawner settings, as in a profile's `kubespawner_override`, applied after it."
     )
+    scheduler: Scheduler | None = Field(None, description="A batch scheduler, in whose queue GPU pods wait.")
 
 
 class GpuConfig(Section):

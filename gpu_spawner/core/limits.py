@@ -20,6 +20,7 @@ class Allowance:
     default_gpus: int = 0
     group_caps: Mapping[str, int] = field(default_factory=dict)
     reservations: frozenset[str] = frozenset()
+    queue: str | None = None
     held: int = 0
     """By the user's other servers."""
     group_held: Mapping[str, int] = field(default_factory=dict)
@@ -101,4 +102,5 @@ def allowance_of(user: str, groups: Collection[str], config: GpuConfig) -> Allow
     if "any" in map(str.lower, values.get("models", ())):
         del values["models"]
     reserved = frozenset(each.name for each in config.reservations if not set(each.groups).isdisjoint(groups))
-    return Allowance(**values, group_caps=caps, reservations=reserved)
+    queue = config.pod.scheduler.queue_of(groups) if config.pod.scheduler else None
+    return Allowance(**values, group_caps=caps, reservations=reserved, queue=queue)

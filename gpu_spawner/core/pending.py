@@ -13,11 +13,13 @@ from gpu_spawner.core.wording import listing
 Outlook = Literal["passes", "full", "hopeless", "no_machine", "machine_promised"]
 """`full`: a node may empty. `no_machine`: none will be started, so a running one must do."""
 _LONGEST_RAW = 2000
+_CONDITIONS = {"Unschedulable": "FailedScheduling", "SchedulingGated": "SchedulingGated"}
 _WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
 
 _AT_MAXIMUM = "The cluster has as many machines as it may, so your server waits for one to be free."
 _NO_MACHINE = "The autoscaler knows no kind of machine that suits your server."
 _NO_IMAGE = "Your server's image does not exist, or may not be downloaded: tell your admin."
+_IN_QUEUE = "Your server waits for its turn in the cluster's queue."
 _KARPENTER = "^failed to schedule pod"  # it uses the scheduler's reason, but its own first words
 _PULL = "Failed|BackOff|ErrImagePull|ImagePullBackOff"
 _START = "Failed|StartError|RunContainerError|CreateContainerError"
@@ -48,7 +50,10 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
      "Your storage is in a zone that has no such GPU: choose another model, or ask your admin."),
     ("FailedScheduling", r"persistentvolumeclaim|volumebinding", "passes", "Your storage is not ready yet."),
     ("FailedScheduling", "", "passes", "No machine that suits your server is ready at the moment."),
-    ("Scheduled", "", "passes", "A machine was found for your server."),
+    # Kueue's gate, and YuniKorn's events.
+    ("SchedulingGated|Scheduling|PodUnschedulable|Informational", "", "passes", _IN_QUEUE),
+    ("TaskRejected|ApplicationRejected", "", "hopeless", "The queue rejected your server: tell your admin."),
+    ("Scheduled|PodBindSuccessful", "", "passes", "A machine was found for your server."),
     ("Pulling", "", "passes", "The machine is downloading your server's image, which can take minutes."),
     ("Pulled", "", "passes", "The image is on the machine."),
     ("Created|Started", "", "passes", "Your server is starting."),
@@ -101,9 +106,9 @@ def explain(reason: str, message: str) -> Explanation | None:
 def explain_status(status: Mapping[str, Any]) -> Iterator[Explanation]:
     """The pod's own account, which a hub with no events has too."""
     reports = [
-        ("FailedScheduling", condition.get("message") or "")
+        (_CONDITIONS[condition["reason"]], condition.get("message") or "")
         for condition in status.get("conditions") or ()
-        if condition.get("type") == "PodScheduled" and condition.get("reason") == "Unschedulable"
+        if condition.get("type") == "PodScheduled" and condition.get("reason") in _CONDITIONS
     ]
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         if waiting := (container.get("state") or {}).get("waiting"):

@@ -111,6 +111,9 @@ def place_on_gpu(
 
     metadata = _part(pod, "metadata")
     _part(metadata, "labels")[GPU_LABEL] = "true"
+    if scheduler := config.pod.scheduler:
+        metadata["labels"] |= scheduler.labels(grant.queue, f"gpu-{claim_id}")
+        spec |= {"schedulerName": scheduler.scheduler_name} if scheduler.scheduler_name else {}
     _part(metadata, "annotations").update({GRANT_ANNOTATION: grant.annotation, CLAIM_ANNOTATION: claim_id})
     return pod
 

@@ -58,7 +58,7 @@ class GpuForm(ReversibleOverrides):
     def gpu_allowance(self, is_new: bool = False) -> Allowance:
         """For this server, or with `is_new` for one more beside all that the user has."""
         broker = self.gpu_runtime.broker
-        if not (broker.config.limits or broker.config.reservations):
+        if not (broker.config.limits or broker.config.reservations or broker.config.pod.scheduler):
             return ANYONE
         groups = {group.name: group for group in self.user.groups}
         allowance = allowance_of(self.user.name, groups, broker.config)

@@ -30,9 +30,7 @@ _MISCONFIGURED = Refusal(
     "GPUs are off because the hub's gpu_config has an error. Tell your admin: it is in the log.",
 )
 _UNCOUNTED = Refusal("unavailable", "The hub cannot count your servers' GPUs yet. Try again in a moment.")
-_TOO_MANY_MACHINES = Refusal(
-    "line_full", "Too many servers are waiting for GPUs. Try again in a few minutes."
-)
+_TOO_MANY = Refusal("line_full", "Too many servers are waiting for GPUs. Try again in a few minutes.")
 # KubeSpawner's own timeout strays by a tenth from `start_timeout`, and must not come before ours.
 _TIMEOUT_MARGIN = 1.2
 
@@ -94,11 +92,13 @@ class GpuJudging(GpuProgress):
 
         verdict, snapshot = await judge(None)
         attempt.ticket = ticket = Ticket(find)
-        if request.wait:
+        if request.wait or (isinstance(verdict, Grant) and verdict.queue):
             attempt.wait_until = time.monotonic() + config.max_wait
         if isinstance(verdict, Grant):
-            if verdict.starts_machine and not self._has_slow_slot:
-                await self._refuse(_TOO_MANY_MACHINES)
+            if (verdict.starts_machine and not self._has_slow_slot) or (
+                verdict.must_wait and not self._may_be_patient
+            ):
+                await self._refuse(_TOO_MANY)
             take(verdict, snapshot)
             return
         if not verdict.is_worth_waiting_for:
@@ -136,6 +136,11 @@ class GpuJudging(GpuProgress):
         """Each pending spawn has one of the hub's slots. A quarter of them is kept for quick ones."""
         limit = getattr(self.user, "settings", {}).get("concurrent_spawn_limit")
         return not limit or len(self._broker.line) + len(self._broker.slow) < limit - max(1, limit // 4)
+
+    @property
+    def _may_be_patient(self) -> bool:
+        broker = self._broker
+        return len(broker.line) + len(broker.slow) < broker.config.max_waiting and self._has_slow_slot
 
     async def _turns_in_line(self, why: str = "", raw: str = "") -> AsyncGenerator[Snapshot, None]:
         """Stands in line, and yields after each change and at least every second. Ends only by refusing."""
@@ -176,11 +181,14 @@ class GpuJudging(GpuProgress):
                 f"For your {what}, a machine {verb}, which takes about {duration(grant.startup_seconds)}."
             )
             attempt.tell(sentence, cancel_url=self._cancel_url)
+        elif scheduler := broker.config.pod.scheduler:
+            sentence = f"Your server waits for {what} in the {scheduler.title} queue {grant.queue}."
+            attempt.tell(sentence, cancel_url=self._cancel_url)
         elif attempt.news:
             attempt.tell(f"It is your turn: your server gets {what}.")
 
         # The pod may yet wait: for a quota, for a machine, or for a GPU that was not known to be taken.
-        if len(broker.line) + len(broker.slow) >= broker.config.max_waiting or not self._has_slow_slot:
+        if not self._may_be_patient:
             attempt.wait_until = None
         if attempt.wait_until or grant.startup_seconds:
             broker.slow.add(attempt.id)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,10 @@ class ClusterError(InputError):
 
 
 class Forbidden(ClusterError):
+    pass
+
+
+class NotFound(ClusterError):
     pass
 
 
@@ -51,14 +55,14 @@ class Cluster:
         self._client = client.ApiClient(settings)
 
     def nodes(self) -> Iterator[dict[str, Any]]:
-        return self._list("nodes", client.CoreV1Api(self._client).list_node)
+        return self.pages("nodes", client.CoreV1Api(self._client).list_node)
 
     def pods(self) -> Iterator[dict[str, Any]]:
         request = client.CoreV1Api(self._client).list_pod_for_all_namespaces
-        return self._list("pods in all namespaces", request, field_selector=UNFINISHED_PODS)
+        return self.pages("pods in all namespaces", request, field_selector=UNFINISHED_PODS)
 
     def priority_classes(self) -> Iterator[dict[str, Any]]:
-        return self._list("priority classes", client.SchedulingV1Api(self._client).list_priority_class)
+        return self.pages("priority classes", client.SchedulingV1Api(self._client).list_priority_class)
 
     def objects(self, with_pods: bool) -> Iterator[tuple[str, dict[str, Any]]]:
         """What a snapshot is read from."""
@@ -70,36 +74,48 @@ class Cluster:
 
     def edit_node(self, name: str, patch_for: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """A patch replaces the whole list of taints, so it holds only if the Node has not changed since."""
-        api: Any = client.CoreV1Api(self._client)
+        api = self.api("CoreV1Api")
         for attempts_left in reversed(range(_EDIT_ATTEMPTS)):
-            with suppress(*[Conflict] if attempts_left else []), self._doing(f"change node {name}"):
-                node = json.loads(
-                    api.read_node(name, _preload_content=False, _request_timeout=_TIMEOUTS).data
-                )
+            with suppress(*[Conflict] if attempts_left else []):
+                node = self.call(f"change node {name}", api.read_node, name)
                 patch = patch_for(node)
                 patch.setdefault("metadata", {})["resourceVersion"] = node["metadata"]["resourceVersion"]
-                api.patch_node(name, patch, _preload_content=False, _request_timeout=_TIMEOUTS)
+                self.call(f"change node {name}", api.patch_node, name, patch)
                 return
 
-    @contextmanager
-    def _doing(self, what: str) -> Iterator[None]:
+    def api(self, name: str) -> Any:
+        """Such as `AppsV1Api`. Its methods are for `call` and `pages`."""
+        return getattr(client, name)(self._client)
+
+    def call(
+        self, what: str, request: Callable[..., Any], *arguments: object, **options: object
+    ) -> dict[str, Any]:
+        """The answer as plain JSON. `what` follows "cannot" in an error."""
         try:
-            yield
+            response = request(*arguments, _preload_content=False, _request_timeout=_TIMEOUTS, **options)
+            answer: dict[str, Any] = json.loads(response.data)
         except client.ApiException as error:
-            kind = {403: Forbidden, 409: Conflict}.get(error.status or 0, ClusterError)
-            raise kind(f"cannot {what} at {self._host}: {error.status} {error.reason}") from None
+            kind = {403: Forbidden, 404: NotFound, 409: Conflict}.get(error.status or 0, ClusterError)
+            raise kind(
+                f"cannot {what} at {self._host}: {error.status} {error.reason}{_detail(error.body)}"
+            ) from None
         except (urllib3.exceptions.HTTPError, ValueError) as error:
             reason = getattr(error, "reason", error)
             raise ClusterError(f"cannot reach the cluster at {self._host}: {reason}") from None
+        return answer
 
-    def _list(self, what: str, request: Callable[..., Any], **query: str) -> Iterator[dict[str, Any]]:
+    def pages(self, what: str, request: Callable[..., Any], **query: str) -> Iterator[dict[str, Any]]:
+        """The items of a list, fetched a page at a time."""
         while True:
-            with self._doing(f"list {what}"):
-                response = request(
-                    limit=PAGE_SIZE, _preload_content=False, _request_timeout=_TIMEOUTS, **query
-                )
-                page = json.loads(response.data)
+            page = self.call(f"list {what}", request, limit=PAGE_SIZE, **query)
             yield from page.get("items") or ()
             if not (token := page["metadata"].get("continue")):
                 return
             query["_continue"] = token
+
+
+def _detail(body: Any) -> str:
+    try:
+        return f" ({json.loads(body)['message'][:500]})"
+    except (ValueError, TypeError, LookupError):
+        return ""

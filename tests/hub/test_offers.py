@@ -40,6 +40,10 @@ def test_the_shape_of_an_offer(hub, cluster):
             "max_count": 1,
             "max_free": 1,
             "simulated": True,
+            "reserved": False,
+            "waiting": 0,
+            "startable": 0,
+            "startup_seconds": None,
         }
     ]
     assert "Small &lt;b&gt;one&lt;/b&gt;" in hub.user().log_in().form()
