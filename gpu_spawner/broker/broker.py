@@ -80,7 +80,7 @@ class Broker:
         # Apart from the pods above, because this one needs no more than KubeSpawner's own permissions.
         self._servers = Informer(
             "users' pods",
-            "it cannot count them toward limits and pools",
+            "it cannot tell who holds GPUs",
             partial(
                 in_all if has_user_namespaces else in_own,
                 field_selector=UNFINISHED_PODS,
@@ -90,8 +90,7 @@ class Broker:
             log,
             lambda key, old, new: self._note_change(),
         )
-        self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes]
-        self._informers += [self._servers] if config.limits or config.pools else []
+        self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes, self._servers]
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
 
     @property
@@ -113,7 +112,7 @@ class Broker:
         claims = [*self._unplaced.values(), *self._claims.values()]
         if self._nodes.is_live and self._pods.is_live:
             coverage = "all" if self.config.watch == "cluster" else "some"
-        elif not self._nodes.has_listed and self._servers.is_live:
+        elif self.config.pools and not self._nodes.has_listed and self._servers.is_live:
             # All of a pool's machines then count as yet to start, and every server as a claim on them.
             coverage, claims = "some", [server.demand for server in self._all_servers() if server.demand]
         snapshot = Snapshot(

@@ -1,10 +1,12 @@
 """A user's server that has GPUs, or is about to."""
 
+import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from gpu_spawner.core import hardware
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION
 from gpu_spawner.core.pods import Demand, read_demand
 
 
@@ -15,6 +17,9 @@ class Server:
     gpus: int
     demand: Demand | None = None
     """None while it waits in line."""
+    claim_id: str | None = None
+    grant: Mapping[str, Any] | None = None
+    """As on its pod. None before it has one, and for a server that was started without gpu-spawner."""
 
 
 def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) -> Server | None:
@@ -27,4 +32,5 @@ def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) ->
     )
     if not user or not gpus or metadata.get("deletionTimestamp"):
         return None
-    return Server(user, annotations.get("hub.jupyter.org/servername") or "", gpus, demand)
+    name, grant = annotations.get("hub.jupyter.org/servername") or "", annotations.get(GRANT_ANNOTATION)
+    return Server(user, name, gpus, demand, annotations.get(CLAIM_ANNOTATION), grant and json.loads(grant))

@@ -49,7 +49,7 @@ export class Feed {
   /** Starts over, even where there seemed to be nothing to watch. */
   async refresh(): Promise<void> {
     this.closeStream();
-    await this.fetchSample().catch(() => undefined);
+    await this.fetchSample("").catch(() => undefined);
   }
 
   private adjust(): void {
@@ -83,9 +83,9 @@ export class Feed {
     this.changed.emit();
   }
 
-  private async fetchSample(): Promise<void> {
+  private async fetchSample(query = "?fresh=false"): Promise<void> {
     try {
-      const sample = await get<Sample>(this.server, "gpus", "?fresh=false");
+      const sample = await get<Sample>(this.server, "gpus", query);
       if (this.stream) return;
       this.sample = sample;
       this.settle("ok");
