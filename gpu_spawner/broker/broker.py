@@ -43,6 +43,8 @@ class Broker:
         self.slow: set[str] = set()
         """The claims whose pods may be without a node for longer than the site's timeout."""
         self.quota_met_at = float("-inf")
+        self.server_listeners: list[Callable[[str, Server | None], None]] = []
+        """Each is given a pod's uid, and what it is now."""
         self._changes = self._node_changes = 0
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
@@ -88,7 +90,7 @@ class Broker:
             ),
             partial(read_server, site_resources=config.resources),
             log,
-            lambda key, old, new: self._note_change(),
+            self._server_changed,
         )
         self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes, self._servers]
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
@@ -105,6 +107,10 @@ class Broker:
     @property
     def has_counted_servers(self) -> bool:
         return self._servers.has_listed
+
+    @property
+    def is_watching_servers(self) -> bool:
+        return self._servers.is_live
 
     def snapshot(self, ticket: Ticket | None = None) -> Snapshot:
         """As the holder of this ticket sees it, or else a newcomer."""
@@ -175,6 +181,11 @@ class Broker:
 
     def _note_change(self) -> None:
         self._changes += 1
+
+    def _server_changed(self, key: str, old: Server | None, new: Server | None) -> None:
+        self._note_change()
+        for listener in self.server_listeners:
+            listener(key, new)
 
     def _node_changed(self, key: str, old: Node | None, new: Node | None) -> None:
         if any(node and node.has_gpus for node in (old, new)):

@@ -12,6 +12,7 @@ from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.fields import (
     Count,
     Duration,
+    LedgerUrl,
     ModelName,
     ObjectName,
     ResourceName,
@@ -100,6 +101,11 @@ class GpuConfig(Section):
     )
     max_waiting: Count = Field(
         20, description="The most servers that may wait in line. 0 turns the line off."
+    )
+    ledger_url: LedgerUrl | None = Field(
+        None,
+        description="Where GPU-hours are recorded: a `postgresql://` or `sqlite:///` URL, or a file. "
+        "Left out: `gpu-spawner.sqlite`, beside the hub's own database.",
     )
 
     @cached_property

@@ -92,6 +92,20 @@ def _label_value(value: object) -> str:
     return text
 
 
+def _ledger_url(text: str) -> str:
+    """The messages do not quote it, because it may have a password."""
+    scheme, is_url, rest = (text := text.strip()).partition("://")
+    if is_url and not re.fullmatch(r"(sqlite|postgres|postgresql)(\+\w+)?", scheme):
+        raise ValueError("should be a file's path, or start with sqlite:/// or postgresql://")
+    if (
+        not text
+        or ":memory:" in text
+        or (is_url and scheme.startswith("sqlite") and not re.match("/.", rest))
+    ):
+        raise ValueError("should name a file, as in sqlite:////srv/jupyterhub/gpu-spawner.sqlite")
+    return text
+
+
 def _model_name(value: object) -> str:
     # YAML reads a bare 3070 as a number.
     if isinstance(value, bool) or not isinstance(value, str | int) or not words(str(value)[:200]):
@@ -115,8 +129,10 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int
 Count = Annotated[int, Field(ge=0, le=10_000), BeforeValidator(_not_a_flag)]
 Duration = Annotated[float, BeforeValidator(_duration), WithJsonSchema({"type": "string"})]
 """In seconds."""
+Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]
 LabelValue = Annotated[str, BeforeValidator(_label_value)]
+LedgerUrl = Annotated[str, AfterValidator(_ledger_url)]
 ModeName = Annotated[Mode, Word]
 ModelName = Annotated[str, Field(max_length=100), BeforeValidator(_model_name)]
 Name = Annotated[str, Field(min_length=1, max_length=255), BeforeValidator(_name)]

@@ -10,6 +10,7 @@ from gpu_spawner.core.taints import Toleration
 GPU_LABEL = "gpu-spawner/gpu"
 GRANT_ANNOTATION = "gpu-spawner/grant"
 CLAIM_ANNOTATION = "gpu-spawner/claim"
+GROUPS_ANNOTATION = "gpu-spawner/groups"
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,10 @@ class Allowance:
     held: int = 0
     """By the user's other servers."""
     group_held: Mapping[str, int] = field(default_factory=dict)
+    gpu_hours_per_week: float | None = None
+    hours_used: float = 0
+    """This week, running servers included."""
+    knows_all_hours: bool = True
 
     @property
     def most(self) -> int | None:
@@ -32,13 +36,23 @@ class Allowance:
 
     @property
     def left(self) -> int | None:
+        return 0 if self._is_out_of_hours else self._left_at_a_time
+
+    @property
+    def _is_out_of_hours(self) -> bool:
+        return self.gpu_hours_per_week is not None and self.hours_used >= self.gpu_hours_per_week
+
+    @property
+    def _left_at_a_time(self) -> int | None:
         own = [] if self.max_gpus is None else [self.max_gpus - self.held]
         groups = [cap - self.group_held.get(group, 0) for group, cap in self.group_caps.items()]
         return max(0, min(own + groups)) if own or groups else None
 
     @property
     def has_no_gpus(self) -> bool:
-        return self.most == 0 or any(kinds is not None and not kinds for kinds in (self.models, self.modes))
+        return 0 in (self.most, self.gpu_hours_per_week) or any(
+            kinds is not None and not kinds for kinds in (self.models, self.modes)
+        )
 
     def allows_mode(self, mode: Mode) -> bool:
         return self.modes is None or mode in self.modes
@@ -52,6 +66,8 @@ class Allowance:
         """Why another server may not have this many."""
         if self.has_no_gpus:
             return "You may not use GPUs on this hub. Start without one, or ask your admin."
+        if self._is_out_of_hours:
+            return f"{self._hours_state()} Until then, you can start without a GPU."
         if self.max_gpus is not None and count > self.max_gpus:
             return f"This server asks for {gpus(count)}, but your limit is {self.max_gpus}."
         if self.max_gpus is not None and count > self.max_gpus - self.held:
@@ -62,9 +78,23 @@ class Allowance:
         return None
 
     def summary(self) -> str | None:
-        """The limit that binds, for the form."""
+        """For the form."""
+        return " ".join(filter(None, (self._binding_state(), self._hours_state()))) or None
+
+    def _hours_state(self) -> str | None:
+        if (weekly := self.gpu_hours_per_week) is None:
+            return None
+        renewal = "A new week begins on Monday at 00:00 UTC."
+        if self._is_out_of_hours:
+            return f"You have used all of your {weekly:.10g} GPU-hours for this week. {renewal}"
+        tenths = int(round(weekly - self.hours_used, 6) * 10)
+        left = f"{tenths / 10:.10g}" if tenths else "less than 0.1"
+        bound = "at most " if tenths and not self.knows_all_hours else ""
+        return f"You have {bound}{left} of your {weekly:.10g} GPU-hours left this week. {renewal}"
+
+    def _binding_state(self) -> str | None:
         for group, cap in self.group_caps.items():
-            if cap - self.group_held.get(group, 0) <= (self.left or 0):
+            if cap - self.group_held.get(group, 0) <= (self._left_at_a_time or 0):
                 return self._group_state(group)
         return None if self.max_gpus is None else self._own_state()
 
@@ -95,7 +125,8 @@ def allowance_of(user: str, groups: Collection[str], config: GpuConfig) -> Allow
         # JupyterHub turns user names into lower case, and leaves group names as they are.
         if is_everyones or shared or user.casefold() in map(str.casefold, rule.users or ()):
             values |= rule.model_dump(
-                include={"max_gpus", "models", "modes", "default_gpus"}, exclude_none=True
+                include={"max_gpus", "models", "modes", "default_gpus", "gpu_hours_per_week"},
+                exclude_none=True,
             )
             if rule.group_max_gpus is not None:
                 caps |= dict.fromkeys(shared, rule.group_max_gpus)

@@ -10,6 +10,7 @@ from gpu_spawner.core.discovery import Mode
 from gpu_spawner.core.fields import (
     Count,
     Duration,
+    Hours,
     LabelKey,
     LabelValue,
     ModelName,
@@ -49,6 +50,11 @@ class Limit(Section):
     )
     group_max_gpus: Count | None = Field(
         None, description="At a time, for all members together, of each of the rule's groups by itself."
+    )
+    gpu_hours_per_week: Hours | None = Field(
+        None,
+        description="For each user, from Monday 00:00 UTC. Once they are used up, no further GPU server "
+        "starts. A share or a slice counts as its fraction of a card.",
     )
 
     @model_validator(mode="after")

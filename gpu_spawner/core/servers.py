@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_spawner.core import hardware
-from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION, GROUPS_ANNOTATION
 from gpu_spawner.core.pods import Demand, read_demand
+
+_SCHEDULED = ("PodScheduled", "True")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,11 @@ class Server:
     claim_id: str | None = None
     grant: Mapping[str, Any] | None = None
     """As on its pod. None before it has one, and for a server that was started without gpu-spawner."""
+    node: str | None = None
+    placed_at: str | None = None
+    """When it got that node, as Kubernetes writes a time."""
+    groups: tuple[str, ...] = ()
+    """The user's, when its pod was made."""
 
 
 def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) -> Server | None:
@@ -32,5 +39,23 @@ def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) ->
     )
     if not user or not gpus or metadata.get("deletionTimestamp"):
         return None
-    name, grant = annotations.get("hub.jupyter.org/servername") or "", annotations.get(GRANT_ANNOTATION)
-    return Server(user, name, gpus, demand, annotations.get(CLAIM_ANNOTATION), grant and json.loads(grant))
+    node = manifest["spec"].get("nodeName")
+    return Server(
+        user=user,
+        name=annotations.get("hub.jupyter.org/servername") or "",
+        gpus=gpus,
+        demand=demand,
+        claim_id=annotations.get(CLAIM_ANNOTATION),
+        grant=json.loads(annotations.get(GRANT_ANNOTATION) or "null"),
+        node=node,
+        placed_at=_placed_at(manifest) if node else None,
+        groups=tuple(json.loads(annotations.get(GROUPS_ANNOTATION) or "[]")),
+    )
+
+
+def _placed_at(manifest: Mapping[str, Any]) -> str | None:
+    """A pod that names its node itself is never scheduled."""
+    conditions = (manifest.get("status") or {}).get("conditions") or ()
+    times = (c.get("lastTransitionTime") for c in conditions if (c["type"], c["status"]) == _SCHEDULED)
+    moment: str | None = next(times, None) or manifest["metadata"].get("creationTimestamp")
+    return moment

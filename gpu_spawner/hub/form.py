@@ -66,6 +66,10 @@ class GpuForm(ReversibleOverrides):
         by_group = {
             name: sum(held[user.name] for user in groups[name].users) for name in allowance.group_caps
         }
+        if allowance.gpu_hours_per_week is not None:
+            ledger = self.gpu_runtime.ledger
+            hours = ledger.hours_this_week(self.user.name)
+            allowance = replace(allowance, hours_used=hours, knows_all_hours=ledger.has_read)
         return replace(allowance, held=held[self.user.name], group_held=by_group)
 
     async def _gpu_reach(self) -> Reach:

@@ -61,7 +61,7 @@ class GpuJudging(GpuProgress):
 
     async def _admit(self, request: Request, profiles: list[Settings]) -> None:
         attempt, broker, config = self.gpu_attempt, self._broker, self._broker.config
-        await broker.first_list()
+        await self.gpu_runtime.first_list()
         if refusal := self._cannot_judge():
             await self._refuse(refusal)
         attempt.site_wide = node_requirements(partial(getattr, self))  # no profile has been applied yet

@@ -13,11 +13,13 @@ from traitlets import TraitError
 from traitlets.config import Config, Configurable
 
 from gpu_spawner.broker.broker import Broker
+from gpu_spawner.broker.ledger import Ledger
 from gpu_spawner.core.config import ConfigError, GpuConfig, Place, nearest
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.files import load_config
+from gpu_spawner.hub.ledger import start_ledger
 from gpu_spawner.hub.reach import Reach, make_draft
 
 
@@ -26,10 +28,17 @@ class Runtime:
     broker: Broker
     is_misconfigured: bool
     """With `spawner_class` alone a bad `gpu_config` is found too late to stop the hub. CPU servers go on."""
+    ledger: Ledger
+
+    async def first_list(self) -> None:
+        """Returns at once, except in the first moments after start-up."""
+        await self.broker.first_list()
+        if any(rule.gpu_hours_per_week for rule in self.broker.config.limits):
+            await self.ledger.first_read()
 
     async def offers(self, reach: Reach, allowance: Allowance) -> list[Offer] | None:
         """None if they cannot be known."""
-        await self.broker.first_list()
+        await self.first_list()
         snapshot = self.broker.snapshot()
         if self.is_misconfigured or not snapshot.is_readable:
             return None
@@ -61,7 +70,7 @@ def runtime_for(spawner: Any) -> Runtime:
             spawner.component_label,
             spawner.enable_user_namespaces,
         )
-        _runtimes[loop] = Runtime(broker, is_misconfigured)
+        _runtimes[loop] = Runtime(broker, is_misconfigured, start_ledger(broker, spawner.config, spawner.log))
     return _runtimes[loop]
 
 

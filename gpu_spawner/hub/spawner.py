@@ -11,7 +11,7 @@ from kubernetes_asyncio.client import ApiException
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.admission import adopt, confirm
-from gpu_spawner.core.grant import CLAIM_ANNOTATION, Grant
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, GROUPS_ANNOTATION, Grant
 from gpu_spawner.core.pending import Explanation, explain_rejection
 from gpu_spawner.core.placement import (
     Manifest,
@@ -70,6 +70,8 @@ class GPUSpawner(GpuJudging):
             )
         if isinstance(verdict, Grant):
             manifest = place_on_gpu(manifest, verdict, config, self.gpu_attempt.id, broker.nodes)
+            groups = sorted(group.name for group in self.user.groups)
+            manifest["metadata"]["annotations"][GROUPS_ANNOTATION] = json.dumps(groups)
         elif not verdict and not may_use_unmanaged_gpu(manifest):
             manifest = place_on_cpu(manifest, config, broker.nodes)
         write_back(pod, manifest)
@@ -79,7 +81,7 @@ class GPUSpawner(GpuJudging):
         """The only step after `modify_pod_hook`, which may have added a GPU or replaced what we set."""
         attempt, broker = self.gpu_attempt, self._broker
         if broker.config.limits and own_gpu_resource(to_manifest(pod), broker.config):
-            await broker.first_list()
+            await self.gpu_runtime.first_list()
         placed, verdict = self._place(pod)
         if not verdict:
             return await super()._make_create_pod_request(pod, request_timeout)

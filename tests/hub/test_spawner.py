@@ -13,7 +13,8 @@ from gpu_spawner.hub.overrides import ReversibleOverrides
 
 
 @pytest.fixture(autouse=True)
-def _kubeconfig(sandbox, monkeypatch):
+def _kubeconfig(sandbox, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # where the ledger goes
     monkeypatch.setattr(kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(sandbox.control_plane.kubeconfig))
     monkeypatch.setenv("KUBECONFIG", str(sandbox.control_plane.kubeconfig))
 

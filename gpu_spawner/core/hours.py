@@ -1,0 +1,56 @@
+"""Reports of GPU-hours: their rows, and those as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+KEYS = {"user": ("user", "model", "mode"), "group": ("group", "model", "mode"), "model": ("model", "mode")}
+"""What tells the rows of a report apart, for each value of `by`."""
+FIGURES = ("gpu_hours", "busy_gpu_hours", "known_gpu_hours", "servers", "idle_stops", "idle_dry_runs")
+# A spreadsheet runs a cell that starts with one of these. Some take the full-width forms too.
+_FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """GPU-hours in a stretch of time."""
+
+    start: float
+    held: float
+    used: float
+    known: float
+    """The part of `held` for which it is known how much was used."""
+
+
+def make_rows(by: str, totals: Mapping[tuple[str | None, ...], Iterable[float]]) -> list[Row]:
+    """`totals` has the `FIGURES` for each of the `KEYS`. The largest comes first."""
+    rows: list[Row] = []
+    for key, (held, busy, known, *counts) in totals.items():
+        figures = (round(held, 6), round(busy, 6) if known else None, round(known, 6), *map(int, counts))
+        rows.append(dict(zip((*KEYS[by], *FIGURES), (*key, *figures), strict=True)))
+    return sorted(rows, key=lambda row: (-row["gpu_hours"], [row[key] or "" for key in KEYS[by]]))
+
+
+def to_csv(by: str, rows: Iterable[Row]) -> str:
+    columns, text = (*KEYS[by], *FIGURES), io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6f}".rstrip("0").rstrip(".")
+    if not isinstance(value, str):
+        return value
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell at each one.
+    return ";".join(map(_as_text, "".join(c if c.isprintable() else " " for c in value).split(";")))
+
+
+def _as_text(text: str) -> str:
+    return f"'{text}" if text.lstrip(' "').startswith(_FORMULA_SIGNS) else text

@@ -1,0 +1,7 @@
+"""The ledger's database. Every call blocks, so the hub makes them in threads."""
+
+from gpu_spawner.core.documents import InputError
+
+
+class LedgerError(InputError):
+    """The ledger cannot be read or written. The message has no password."""

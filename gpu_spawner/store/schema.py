@@ -1,0 +1,81 @@
+"""The ledger's table, and its version. To change it, add a file to migrations/versions."""
+
+import threading
+from functools import cache
+from pathlib import Path
+
+from alembic import command
+from alembic.config import Config
+from alembic.script import ScriptDirectory
+from sqlalchemy import (
+    Boolean,
+    Column,
+    Connection,
+    Double,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    column,
+    inspect,
+    select,
+    table,
+)
+
+from gpu_spawner.store import LedgerError
+
+# JupyterHub has `alembic_version`, and may be in the same database.
+VERSION_TABLE = "gpu_spawner_version"
+MIGRATIONS = Path(__file__).with_name("migrations")
+_migrating = threading.Lock()  # Alembic keeps a migration's state in globals
+
+records = Table(
+    "gpu_spawner_records",
+    MetaData(),
+    Column("claim_id", Text, primary_key=True),
+    Column("user_name", Text, nullable=False, index=True),
+    Column("server_name", Text, nullable=False),
+    Column("group_names", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("mode", Text, nullable=False),
+    Column("mig_profile", Text),
+    Column("count", Integer, nullable=False),
+    Column("cards", Double, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double, nullable=False, index=True),
+    Column("is_open", Boolean, nullable=False, index=True),
+    Column("known_seconds", Double, nullable=False),
+    Column("busy_seconds", Double),
+    Column("idle_stop_at", Double),
+    Column("idle_dry_run_at", Double),
+)
+
+
+def ensure_current(connection: Connection, may_migrate: bool) -> None:
+    """Writes nothing to a ledger that is current, or that is newer than this release."""
+    versions, found = _versions(MIGRATIONS), None
+    if inspect(connection).has_table(VERSION_TABLE):
+        found = connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
+    if found == versions[0]:
+        return
+    if found and found not in versions:
+        raise LedgerError(
+            f"its schema has version {found}, and this release knows only up to {versions[0]}: "
+            "upgrade gpu-spawner"
+        )
+    if not may_migrate:
+        raise LedgerError(
+            "its schema is older than this release: upgrade the hub, which migrates it"
+            if found
+            else "there is no ledger in that database"
+        )
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    with _migrating:
+        command.upgrade(config, "head")
+
+
+@cache
+def _versions(folder: Path) -> list[str]:
+    """The newest first."""
+    return [script.revision for script in ScriptDirectory(str(folder)).walk_revisions()]
