@@ -7,10 +7,12 @@ from gpu_spawner.cli.check import check
 from gpu_spawner.cli.demo import demo
 from gpu_spawner.cli.inventory import inventory
 from gpu_spawner.cli.reserve import reserve
+from gpu_spawner.cli.sharing import sharing
 
 
 @click.group(
-    commands=[check, demo, inventory, reserve], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[check, demo, inventory, reserve, sharing],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpu-spawner")
 def main() -> None:

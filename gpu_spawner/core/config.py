@@ -24,6 +24,7 @@ from gpu_spawner.core.fields import (
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.policy import Limit, Pool, Reservation
 from gpu_spawner.core.queues import Scheduler
+from gpu_spawner.core.sharing import SharingEntry, sharing_problems
 from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
@@ -107,6 +108,9 @@ class GpuConfig(Section):
         description="Where GPU-hours are recorded: a `postgresql://` or `sqlite:///` URL, or a file. "
         "Left out: `gpu-spawner.sqlite`, beside the hub's own database.",
     )
+    sharing: list[SharingEntry] = Field(
+        [], description="How NVIDIA's cards are divided. Only [`gpu-spawner sharing`](sharing.md) acts on it."
+    )
 
     @cached_property
     def tolerations(self) -> tuple[Toleration, ...]:
@@ -160,6 +164,7 @@ def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
             earlier.pin == pool.pin and earlier.resource == pool.resource for earlier in config.pools[:index]
         ):
             yield ("pools", index), "an earlier pool has the same node_selector and resource"
+    yield from sharing_problems(config.sharing)
 
 
 def _explain(problem: Mapping[str, Any]) -> tuple[Place, str]:
