@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from gpu_spawner.broker.activity import Activity
 from gpu_spawner.broker.line import Line, Ticket
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.nodes import Node, read_node
@@ -40,6 +41,9 @@ class Broker:
         """Starts watching. `apis` gives the async Kubernetes client of an API group, by class name."""
         self.config = config
         self.line = Line(self._note_change)
+        self.activity = Activity(config.idle)
+        self.servers: dict[tuple[str, str], Server] = {}
+        """Those that have a pod, by user and name."""
         self.slow: set[str] = set()
         """The claims whose pods may be without a node for longer than the site's timeout."""
         self.quota_met_at = float("-inf")
@@ -141,8 +145,8 @@ class Broker:
 
     def _all_servers(self) -> list[Server]:
         """Pods outlive the hub, and a server that is starting has none yet."""
-        servers = (*self._servers.records.values(), *self._counted.values())
-        return list({(server.user, server.name): server for server in servers}.values())
+        starting = {(server.user, server.name): server for server in self._counted.values()}
+        return list((self.servers | starting).values())
 
     async def first_list(self) -> None:
         """Returns at once, except in the first moments after start-up."""
@@ -186,6 +190,12 @@ class Broker:
         self._note_change()
         for listener in self.server_listeners:
             listener(key, new)
+        if old and self.servers.get((old.user, old.name)) is old:
+            del self.servers[old.user, old.name]
+        if new:
+            self.servers[new.user, new.name] = new
+        elif old and old.claim_id:
+            self.activity.forget(old.claim_id)
 
     def _node_changed(self, key: str, old: Node | None, new: Node | None) -> None:
         if any(node and node.has_gpus for node in (old, new)):

@@ -21,6 +21,7 @@ from gpu_spawner.core.fields import (
     TaintText,
     Word,
 )
+from gpu_spawner.core.idle import IdleSettings
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.policy import Limit, Pool, Reservation
 from gpu_spawner.core.queues import Scheduler
@@ -110,6 +111,9 @@ class GpuConfig(Section):
     )
     sharing: list[SharingEntry] = Field(
         [], description="How NVIDIA's cards are divided. Only [`gpu-spawner sharing`](sharing.md) acts on it."
+    )
+    idle: IdleSettings | None = Field(
+        None, description="Left out, no server is ever stopped for an idle GPU."
     )
 
     @cached_property

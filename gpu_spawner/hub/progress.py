@@ -11,14 +11,14 @@ from jupyterhub.utils import url_path_join
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub import compat
 from gpu_spawner.hub.attempt import Attempt
-from gpu_spawner.hub.form import GpuForm
+from gpu_spawner.hub.reclaimed import ReclaimNotice
 
 CANCEL_ROUTE = "/gpu/cancel"
 CANCELLED = Refusal("cancelled", "You cancelled the start of this server.")
 POLL_SECONDS = 0.2
 
 
-class GpuProgress(GpuForm):
+class GpuProgress(ReclaimNotice):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._broker = self.gpu_runtime.broker

@@ -4,29 +4,22 @@ import asyncio
 import json
 from typing import Any
 
-from jupyterhub.apihandlers.base import APIHandler
 from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.user import User
 from jupyterhub.utils import url_escape_path, url_path_join
 from tornado.web import HTTPError, StaticFileHandler, authenticated
 
 from gpu_spawner.core.limits import unlimited
+from gpu_spawner.hub.activity import ActivityHandler
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
+from gpu_spawner.hub.handlers import GpuApiHandler
 from gpu_spawner.hub.progress import CANCEL_ROUTE
 from gpu_spawner.hub.reach import Reach, profiles_of
 from gpu_spawner.hub.runtime import runtime_for, settings_of
 from gpu_spawner.hub.selector import STATIC_FOLDER
 
 
-class _GpuHandler(APIHandler):
-    async def prepare(self) -> None:
-        await super().prepare()
-        if self.current_user is None and self.request.method != "OPTIONS":
-            raise HTTPError(403, "Missing or invalid credentials.")
-        self.set_header("Cache-Control", "no-store")
-
-
-class OffersHandler(_GpuHandler):
+class OffersHandler(GpuApiHandler):
     async def get(self) -> None:
         """What the caller can pick. A service has no pod of its own, and gets what the site's pod reaches."""
         if isinstance(self.current_user, User):
@@ -42,7 +35,7 @@ class OffersHandler(_GpuHandler):
         self.write(json.dumps({"offers": [offer.to_json() for offer in offers or ()]}))
 
 
-class SelectorHandler(_GpuHandler):
+class SelectorHandler(GpuApiHandler):
     async def get(self) -> None:
         """The selector as it is now, for an open form. That may be an admin's, starting someone's server."""
         user, server = _whose(self, "read:servers")
@@ -79,6 +72,7 @@ def _whose(handler: Any, scope: str) -> tuple[Any, str]:
 
 ROUTES: list[tuple[Any, ...]] = [
     ("/api/gpu/offers", OffersHandler),
+    ("/api/gpu/activity", ActivityHandler),
     (SELECTOR_ROUTE, SelectorHandler),
     (CANCEL_ROUTE, CancelHandler),
     (f"{STATIC_ROUTE}(.*)", StaticFileHandler, {"path": str(STATIC_FOLDER)}),

@@ -57,6 +57,10 @@ def runtime_for(spawner: Any) -> Runtime:
         except InputError as error:
             spawner.log.error("gpu-spawner offers no GPUs until its configuration is corrected:\n%s", error)
             config, is_misconfigured = GpuConfig(), True
+        if config.idle and not spawner.has_gpu_routes:
+            spawner.log.error(
+                "gpu_config.idle does nothing without the routes: call gpu_spawner.configure(c)."
+            )
         load_cluster_config(
             host=spawner.k8s_api_host,
             ssl_ca_cert=spawner.k8s_api_ssl_ca_cert,

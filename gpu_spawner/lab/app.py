@@ -1,8 +1,11 @@
 """The extension's settings, and its start and end."""
 
+from importlib.util import find_spec
+
 from jupyter_server.extension.application import ExtensionApp
 from traitlets import Float
 
+from gpu_spawner.lab.reporting import Reporting, has_hub
 from gpu_spawner.lab.routes import routes
 from gpu_spawner.lab.sampler import Pace, Sampler
 
@@ -21,10 +24,16 @@ class GPUMonitor(ExtensionApp):
         assert self.serverapp
         pace = Pace(self.interval, self.idle_interval, self.history_seconds, self.timeout)
         self.sampler = Sampler(pace, self._kernels, self.log)
-        self.handlers = routes(self.sampler)
+        self.reporting = None
+        if has_hub() and find_spec("psutil"):
+            self.reporting = Reporting(self.serverapp, self.sampler)
+            self.serverapp.io_loop.add_callback(self.reporting.start)
+        self.handlers = routes(self.sampler, self.reporting)
         self.serverapp.io_loop.add_callback(self.sampler.start)
 
     async def stop_extension(self) -> None:
+        if self.reporting:
+            await self.reporting.stop()
         await self.sampler.stop()
 
     def _kernels(self) -> list[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""The routes under `gpu-spawner/api`. None counts as activity, or an open panel would defeat the culler."""
+"""The routes under `gpu-spawner/api`. Reading is no activity, or an open panel would defeat the culler."""
 
 import asyncio
 import json
@@ -12,6 +12,7 @@ from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
 from tornado import web, websocket
 
+from gpu_spawner.lab.reporting import Reporting
 from gpu_spawner.lab.sampler import Sampler
 
 AUTH_RESOURCE = "gpu-spawner"
@@ -57,6 +58,25 @@ def _read_notebook(name: str) -> bytes:
     raise web.HTTPError(404, f"The example notebook {name}.ipynb is not installed.")
 
 
+class KeepRoute(APIHandler):
+    auth_resource = AUTH_RESOURCE
+
+    def initialize(self, reporting: Reporting | None) -> None:
+        self.reporting = reporting
+
+    @web.authenticated
+    @authorized
+    async def post(self) -> None:
+        """The time until an idle server is stopped starts anew."""
+        try:
+            if self.reporting:
+                await self.reporting.report(keep=True)
+        except Exception as error:
+            raise web.HTTPError(502, "The hub did not answer: %s", error) from None
+        self.set_status(204)
+        self.finish()
+
+
 class StreamRoute(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
     auth_resource = AUTH_RESOURCE
     _sending: asyncio.Future[None] | None = None
@@ -87,11 +107,14 @@ class StreamRoute(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
                 self._sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
 
 
-def routes(sampler: Sampler) -> list[Any]:
+def routes(sampler: Sampler, reporting: Reporting | None) -> list[Any]:
     handlers = {
         "gpus": GpusRoute,
         "history": HistoryRoute,
         "stream": StreamRoute,
         "notebooks/(pytorch|tensorflow)": NotebookRoute,
     }
-    return [(f"/gpu-spawner/api/{path}", handler, {"sampler": sampler}) for path, handler in handlers.items()]
+    return [
+        *((f"/gpu-spawner/api/{path}", handler, {"sampler": sampler}) for path, handler in handlers.items()),
+        ("/gpu-spawner/api/keep", KeepRoute, {"reporting": reporting}),
+    ]

@@ -33,6 +33,8 @@ class Sampler:
         self._pace, self._kernels, self._log = pace, kernels, log
         self.history = History(pace.history_seconds)
         self._child, self._reporter = Child(), Reporter()
+        self.on_sample: Callable[[Sample], None] = lambda sample: None
+        self.rescan_seconds = 10.0
         self._viewers: set[Viewer] = set()
         self._sample: Sample | None = None
         self._encoded = b""
@@ -94,7 +96,13 @@ class Sampler:
         overdue = asyncio.get_running_loop().call_later(self._pace.timeout, self._fail, Fault("hung"))
         try:
             async with asyncio.timeout(self._pace.timeout * _TIMEOUTS_BEFORE_KILL):
-                encoded = await self._child.ask({"kernels": self._kernels(), "worked": self._worked})
+                encoded = await self._child.ask(
+                    {
+                        "kernels": self._kernels(),
+                        "worked": self._worked,
+                        "rescan_seconds": self.rescan_seconds,
+                    }
+                )
             self._publish(json.loads(encoded), encoded)
         except TimeoutError:
             self._fail(Fault("hung"))
@@ -123,5 +131,6 @@ class Sampler:
         self.history.add(sample)
         self._published.set()
         self._published.clear()
+        self.on_sample(sample)
         for viewer in list(self._viewers):
             viewer(encoded)

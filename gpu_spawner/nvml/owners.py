@@ -17,7 +17,6 @@ from gpu_spawner.nvml.sample import Process
 
 _HOST_NAMESPACE = "pid:[4026531836]"  # a constant of the Linux kernel
 _DEVICE_FILE = re.compile(r"/dev/nvidia\d+$")
-_RESCAN_SECONDS = 10  # sooner if the kernels or the driver's list change
 _MOST_ANCESTORS = 64
 
 
@@ -41,11 +40,17 @@ class Owners:
         self._openers: dict[int, Process] = {}
         self._matches: dict[int, int] = {}
 
-    def identify(self, processes: Sequence[Process], kernels: Mapping[int, str]) -> list[Process]:
+    def identify(
+        self, processes: Sequence[Process], kernels: Mapping[int, str], rescan_seconds: float = 0
+    ) -> list[Process]:
         """Fills in those of `processes` that are local. Returns the others that have a GPU open."""
         listed, now = {process["pid"] for process in processes}, time.monotonic()
-        if not self._scanned or self._scanned[:2] != (listed, kernels) or now >= self._scanned[2]:
-            self._scanned = (listed, kernels, now + _RESCAN_SECONDS)
+        if (
+            not self._scanned
+            or self._scanned[:2] != (listed, kernels)
+            or now >= self._scanned[2] + rescan_seconds
+        ):
+            self._scanned = (listed, kernels, now)
             self._openers = self._find_openers(kernels)
             self._matches = self._match(listed)
         for process in processes:

@@ -15,7 +15,9 @@ def read_once(timeout: float = 30) -> Sample:
     try:
         worker = subprocess.Popen(COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         try:
-            answer, _ = worker.communicate(json.dumps(Question(kernels=[], worked=False)), timeout)
+            answer, _ = worker.communicate(
+                json.dumps(Question(kernels=[], worked=False, rescan_seconds=0)), timeout
+            )
         finally:
             worker.kill()
             with suppress(subprocess.TimeoutExpired):  # a process that is stuck in the driver cannot die

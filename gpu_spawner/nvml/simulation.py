@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import psutil
 
 _USUAL_MEMORY_GB = 16
+_NOISE_PERCENT = 10  # an idle kernel wakes now and then
 _IDLE_WATTS, _LIMIT_WATTS = 40, 250
 _IDLE_MHZ, _MAX_MHZ = 210, 1410
 
@@ -44,7 +45,7 @@ class Simulation:
                 processes.append(
                     Process(pid=pid, local=True, name=name, kernel_id=kernel_id, memory_bytes=held)
                 )
-        return min(100, round(load)), processes
+        return min(100, round(load)) if load >= _NOISE_PERCENT else 0, processes
 
     def _device(self, grant: Granted, index: int, load: int, processes: list[Process]) -> Device:
         total, profile = (grant["memory_gb"] or _USUAL_MEMORY_GB) * 2**30, grant["mig_profile"]

@@ -27,6 +27,8 @@ class Question(TypedDict):
     """Each kernel's process id, and its own id."""
     worked: bool
     """Whether an earlier sample had GPUs."""
+    rescan_seconds: float
+    """How old the list of processes that have a GPU open may be."""
 
 
 class _Worker:
@@ -45,7 +47,9 @@ class _Worker:
             return self._reporter.failure(fault, worked)
         reading = self._devices.read()
         processes = [process for gpu in reading.gpus for process in gpu["processes"] or ()]
-        return self._reporter.sample(reading, self._owners.identify(processes, kernels), worked)
+        return self._reporter.sample(
+            reading, self._owners.identify(processes, kernels, question["rescan_seconds"]), worked
+        )
 
 
 def _open_devices() -> "Devices":

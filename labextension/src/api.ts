@@ -10,6 +10,12 @@ export async function get<T>(server: ServerConnection.ISettings, route: string, 
   return (await response.json()) as T;
 }
 
+export async function post(server: ServerConnection.ISettings, route: string): Promise<void> {
+  const url = URLExt.join(server.baseUrl, PREFIX, route);
+  const response = await ServerConnection.makeRequest(url, { method: "POST" }, server);
+  if (!response.ok) throw await ServerConnection.ResponseError.create(response);
+}
+
 export function openStream(server: ServerConnection.ISettings): WebSocket {
   const query = server.appendToken && server.token ? `?token=${encodeURIComponent(server.token)}` : "";
   return new server.WebSocket(URLExt.join(server.wsUrl, PREFIX, "stream") + query);

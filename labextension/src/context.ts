@@ -26,6 +26,7 @@ export function useShared(): Shared {
 export const Command = {
   show: "gpu-spawner:show",
   openInMainArea: "gpu-spawner:open-in-main-area",
+  keep: "gpu-spawner:keep",
   refresh: "gpu-spawner:refresh",
   openExample: "gpu-spawner:open-example",
   toggleStatus: "gpu-spawner:toggle-status",

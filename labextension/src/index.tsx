@@ -15,6 +15,7 @@ import { Command, type Shared } from "./context";
 import { EXAMPLES, openExample } from "./examples";
 import { Feed } from "./feed";
 import { gpuIcon } from "./icon";
+import { IdleWarning } from "./idle";
 import { Panel } from "./panel";
 import { Preferences } from "./preferences";
 import { Status } from "./status";
@@ -91,6 +92,8 @@ function addCommands(shared: Shared, browser: IDefaultFileBrowser | null): void 
     label: trans.__("Look for GPUs Again"),
     execute: () => feed.refresh(),
   });
+  const warning = new IdleWarning(shared);
+  app.commands.addCommand(Command.keep, { label: trans.__("Keep My GPU"), execute: () => warning.keep() });
   const exampleOf = ({ example }: { example?: unknown }) =>
     typeof example === "string" ? example : "pytorch";
   app.commands.addCommand(Command.openExample, {
@@ -102,7 +105,13 @@ function addCommands(shared: Shared, browser: IDefaultFileBrowser | null): void 
 
 function fillPalette({ app, trans }: Shared, palette: ICommandPalette): void {
   const category = trans.__("GPU");
-  for (const command of [Command.show, Command.openInMainArea, Command.refresh, Command.toggleStatus]) {
+  for (const command of [
+    Command.show,
+    Command.openInMainArea,
+    Command.refresh,
+    Command.keep,
+    Command.toggleStatus,
+  ]) {
     if (app.commands.hasCommand(command)) palette.addItem({ command, category });
   }
   for (const example of Object.keys(EXAMPLES)) {

@@ -8,7 +8,7 @@ from tornado.httpclient import HTTPClientError
 
 from gpu_spawner.lab.routes import routes
 
-PATHS = [path.replace("(pytorch|tensorflow)", "pytorch") for path, _, _ in routes(sampler=None)]
+PATHS = [path.replace("(pytorch|tensorflow)", "pytorch") for path, _, _ in routes(None, None)]
 UPGRADE = {
     "Upgrade": "websocket",
     "Connection": "Upgrade",
@@ -25,8 +25,9 @@ def notebooks(jp_data_dir):
 async def statuses(server, **headers):
     found = {}
     for path in PATHS:
+        post = {"method": "POST", "body": ""} if "keep" in path else {}
         with pytest.raises(HTTPClientError) as refusal:
-            await server.fetch(path, headers={**headers, **(UPGRADE if "stream" in path else {})})
+            await server.fetch(path, headers={**headers, **(UPGRADE if "stream" in path else {})}, **post)
         found[path] = refusal.value.code
     return found
 
@@ -45,7 +46,7 @@ async def test_every_route_asks_the_authorizer(server):
 
     server.app.web_app.settings["authorizer"] = Refusing()
     assert await statuses(server) == dict.fromkeys(PATHS, 403)
-    assert asked == [("read", "gpu-spawner")] * len(PATHS)
+    assert asked == [("write" if "keep" in path else "read", "gpu-spawner") for path in PATHS]
 
 
 async def test_watching_is_not_activity(server, nvml, notebooks):

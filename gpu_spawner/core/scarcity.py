@@ -1,0 +1,26 @@
+"""Whether anybody is short of a kind of GPU."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.snapshot import Snapshot
+
+
+def is_needed(grant: Mapping[str, Any], pod: Demand, snapshot: Snapshot, config: GpuConfig) -> bool:
+    """Whether the granted kind is known to be full, or is waited for."""
+    facts = {key: grant.get(key) for key in ("resource", "model", "mode", "mig_profile")}
+    resource = grant["resource"]
+    nodes = [
+        node
+        for node in snapshot.gpu_nodes
+        if not node.trouble
+        for supply in node.supplies
+        if all(value in (None, getattr(supply.gpu, key)) for key, value in facts.items())
+    ]
+    if any((node.name, resource) in snapshot.awaited for node in nodes):
+        return True
+    # What is free in a reservation is of no use to the others.
+    nodes = [node for node in nodes if not any(map(config.reservation_of, node.taints))] or nodes
+    return bool(nodes) and not any(snapshot.room(node, resource, pod) for node in nodes)

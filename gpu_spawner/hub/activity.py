@@ -1,0 +1,98 @@
+"""The route that servers report their GPU activity to. The answer says when to report again, or to warn."""
+
+import json
+from typing import Any
+
+from jupyterhub.user import User
+from jupyterhub.utils import compare_token, utcnow
+from pydantic import ValidationError
+from tornado.web import HTTPError
+
+from gpu_spawner.core.idle import Report, Watch
+from gpu_spawner.core.scarcity import is_needed
+from gpu_spawner.core.servers import Server
+from gpu_spawner.hub.handlers import GpuApiHandler
+
+MAX_REPORT_BYTES = 1024
+
+
+class ActivityHandler(GpuApiHandler):
+    async def post(self) -> None:
+        spawner, server = self._reporter()
+        assert server.claim_id
+        broker = spawner.gpu_runtime.broker
+        settings, report = broker.config.idle, self._report()
+
+        def may_stop() -> bool:
+            assert server.grant and server.demand  # noqa: PT018
+            if not spawner.ready or any(
+                group.name in settings.exempt_groups for group in spawner.user.groups
+            ):
+                return False
+            return not settings.only_when_needed or is_needed(
+                server.grant, server.demand, broker.snapshot(), broker.config
+            )
+
+        before = broker.activity.of(server.claim_id)
+        watch = broker.activity.hear(server.claim_id, report, may_stop)
+        if before and report.utilization is not None:
+            seconds = watch.reported_at - before.reported_at
+            spawner.gpu_runtime.ledger.add_activity(server.claim_id, seconds, seconds * report.utilization)
+        if report.use == "busy":  # what jupyterhub-idle-culler goes by
+            spawner.user.last_activity = spawner.orm_spawner.last_activity = utcnow(with_tz=False)
+            self.db.commit()
+
+        left = None if watch.stop_at is None else max(0, watch.stop_at - watch.reported_at)
+        interval = min(broker.activity.interval, left or broker.activity.interval)
+        self.finish(
+            json.dumps({"interval": interval, "stop_in": None if settings and settings.dry_run else left})
+        )
+        if left == 0 and not (settings.dry_run and _was_due(before)):
+            await self._reclaim(spawner, server, watch, settings.dry_run)
+
+    def _reporter(self) -> tuple[Any, Server]:
+        """The server whose own token this is. The report names none, so it cannot be about another."""
+        user, token = self.current_user, self.get_token()
+        spawners = user.spawners.values() if token and isinstance(user, User) else ()
+        spawner = next(
+            (s for s in spawners if s.server and token.note == f"Server at {s.server.base_url}"), None
+        )
+        if spawner is None:
+            raise HTTPError(403, "Only a server can report, with its own token.")
+        broker = spawner.gpu_runtime.broker
+        server = broker.servers.get((user.name, spawner.name))
+        if not (server and server.claim_id and server.grant):
+            raise HTTPError(409, "This server is not known to have been granted a GPU.")
+        if not broker.activity.allows_report(server.claim_id):
+            raise HTTPError(429, "Too many reports.")
+        # A user can give any token that note. The server's is also its OAuth secret, which is slow to check.
+        if spawner.gpu_reporter != (server.claim_id, token.hashed):
+            client = spawner.orm_spawner.oauth_client
+            if not (client and compare_token(client.secret, self.get_auth_token())):
+                raise HTTPError(403, "Only a server can report, with its own token.")
+            spawner.gpu_reporter = server.claim_id, token.hashed
+        return spawner, server
+
+    def _report(self) -> Report:
+        if len(self.request.body) > MAX_REPORT_BYTES:
+            raise HTTPError(413, f"A report is at most {MAX_REPORT_BYTES} bytes.")
+        try:
+            return Report.model_validate_json(self.request.body)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise HTTPError(
+                400, "Not a report: %s %s", "".join(map(str, problem["loc"])), problem["msg"]
+            ) from None
+
+    async def _reclaim(self, spawner: Any, server: Server, watch: Watch, dry_run: bool) -> None:
+        idle = watch.idle_seconds(watch.reported_at) or 0
+        doing = "Would stop (a dry run)" if dry_run else "Stopping"
+        self.log.info("%s %s: its GPUs have been idle for %d seconds.", doing, spawner._log_name, idle)
+        spawner.gpu_runtime.ledger.mark_idle(server.claim_id, dry_run)
+        if not dry_run:
+            spawner.note_gpu_reclaim(idle)
+            await self.stop_single_user(spawner.user, spawner.name)
+
+
+def _was_due(watch: Watch | None) -> bool:
+    return bool(watch and watch.stop_at is not None and watch.stop_at <= watch.reported_at)

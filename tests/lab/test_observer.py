@@ -1,0 +1,79 @@
+import asyncio
+import time
+
+import pytest
+
+from gpu_spawner.lab.observer import Observer
+from tests.support.nvml import GPU_IS_LOST
+
+
+@pytest.fixture
+def until(server, monkeypatch):
+    monkeypatch.setenv("GPU_SPAWNER_COUNT", "1")
+    observer = Observer(server.app)
+
+    async def until(**wanted):
+        deadline = time.monotonic() + 60
+        while True:
+            observer.see(await server.get())
+            if wanted.items() <= (report := observer.take_report()).items():
+                return
+            assert time.monotonic() < deadline, report
+            await asyncio.sleep(0.2)
+
+    until.observer = observer
+    return until
+
+
+async def test_an_exclusive_gpu_is_judged_by_its_utilization_and_a_failure_is_no_idleness(until, nvml):
+    first, _ = nvml.add(utilization=80), nvml.add()
+    await until(use="busy", utilization=0.4)
+    until.observer.put_back({"use": "busy", "is_running": True})
+    first.utilization = 0
+    assert until.observer.take_report() == {"use": "busy", "utilization": None, "is_running": True}
+    await until(use="idle", utilization=0, is_running=False)
+    first.fail(GPU_IS_LOST)
+    await until(use="unknown", utilization=None)
+
+
+@pytest.mark.parametrize("kind", ["shared", "mig"])
+async def test_a_neighbours_load_is_not_ours_and_an_open_gpu_is_not_idle(
+    until, server, nvml, monkeypatch, kind
+):
+    monkeypatch.setenv("GPU_SPAWNER_SHARED", str(kind == "shared"))
+    gpu = nvml.add(utilization=95) if kind == "shared" else nvml.add_mig("1g.5gb")[0]
+    gpu.run(2**22 + 1, 2**30)
+    _, kernel = await server.start_kernel()
+    await until(use="idle", utilization=None, is_running=False)
+
+    client = kernel.client()
+    client.start_channels()
+    await client.execute(f"device = open({str(nvml.device_file)!r})", reply=True, timeout=60)
+    gpu.run(kernel.provisioner.pid, 2**30)
+    await until(use="open", is_running=False)
+    client.execute("while True: pass")
+    await until(use="busy", utilization=None, is_running=True)
+    client.stop_channels()
+
+
+@pytest.mark.parametrize("jp_argv", [["--ServerApp.jpserver_extensions", "jupyter_server_terminals=True"]])
+async def test_a_sleeping_cell_and_a_terminals_command_are_running(until, server, nvml):
+    nvml.add()
+    terminals = server.app.web_app.settings["terminal_manager"]
+    terminal = terminals.get_terminal(terminals.create(shell_command=["sh"])["name"])
+    _, kernel = await server.start_kernel()
+    await until(is_running=False)
+    terminal.ptyproc.write("sleep 600\n")
+    await until(is_running=True)
+    terminal.ptyproc.sendintr()
+    await until(is_running=False)
+
+    client = kernel.client()
+    client.start_channels()
+    client.execute("import time; time.sleep(600)")
+    await asyncio.sleep(1)
+    await until(is_running=True)
+    await asyncio.sleep(0.5)
+    assert [until.observer.take_report()["is_running"] for _ in range(2)] == [True, True]
+    client.stop_channels()
+    await terminals.terminate_all()
