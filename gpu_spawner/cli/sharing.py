@@ -3,10 +3,16 @@
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_spawner.cli.options import plain_errors
+from gpu_spawner.cli.options import cluster_options, plain_errors
+from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.fields import ObjectName
+from gpu_spawner.core.sharing_diff import describe, refusal
 from gpu_spawner.core.sharing_manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, printed
+from gpu_spawner.core.sharing_operator import Installation
+from gpu_spawner.core.sharing_plan import Plan, holders, make_plan
 from gpu_spawner.files import load_config
+
+_COLORS = {"+": "green", "-": "red"}
 
 
 def _object_name(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -18,11 +24,99 @@ def _object_name(context: click.Context, parameter: click.Parameter, value: str 
 
 @click.command()
 @click.option("--config", "config_file", metavar="FILE", required=True, help="The hub's gpu_config, as YAML.")
-@click.option("--name", metavar="NAME", callback=_object_name)
-@click.option("--namespace", "-n", metavar="NAME", callback=_object_name)
-def sharing(config_file: str, name: str | None, namespace: str | None) -> None:
-    """Print the NVIDIA device plugin's ConfigMap for the `sharing` key, and what turns it on."""
+@click.option(
+    "--name",
+    metavar="NAME",
+    callback=_object_name,
+    help=f"The ConfigMap's name. Default: {DEFAULT_NAME}, or with --apply the one in use.",
+)
+@click.option(
+    "--namespace",
+    "-n",
+    metavar="NAME",
+    callback=_object_name,
+    help=f"The GPU Operator's namespace. Default: {DEFAULT_NAMESPACE}, or with --apply its real one.",
+)
+@click.option("--apply", is_flag=True, help="Show the difference from the cluster, ask, and change it.")
+@click.option("--dry-run", is_flag=True, help="With --apply: show what would be done, and change nothing.")
+@click.option("--yes", "-y", is_flag=True, help="With --apply: do not ask for confirmation.")
+@cluster_options
+def sharing(
+    config_file: str,
+    name: str | None,
+    namespace: str | None,
+    apply: bool,
+    dry_run: bool,
+    yes: bool,
+    kubeconfig: str | None,
+    context: str | None,
+) -> None:
+    """Share NVIDIA cards by time-slicing, MPS or MIG, as the `sharing` key says.
+
+    Prints the device plugin's ConfigMap and, in comments, what turns it on; this needs no cluster.
+    To turn sharing off, remove entries and use --apply.
+    """
+    if (dry_run or yes) and not apply:
+        raise click.UsageError("--dry-run and --yes go with --apply")
+    if not config_file:  # an unset shell variable must not turn all sharing off
+        raise click.BadParameter("give the file's path", param_hint="--config")
     with plain_errors():
-        if not (entries := load_config(config_file).sharing):
-            raise click.ClickException(f"{config_file} has no `sharing` entries")
-        click.echo(printed(entries, name or DEFAULT_NAME, namespace or DEFAULT_NAMESPACE), nl=False)
+        if not apply:
+            _print(config_file, name or DEFAULT_NAME, namespace or DEFAULT_NAMESPACE)
+            return
+        # The Kubernetes client takes a second to load.
+        from gpu_spawner.kube.client import Cluster
+        from gpu_spawner.kube.gpu_operator import carry_out, read_installation
+
+        cluster = Cluster(kubeconfig, context)
+        installation = read_installation(cluster, name, namespace)
+        config, plan = _propose(config_file, installation)
+        if plan.is_empty:
+            click.echo("The cluster is like this already. Nothing was changed.", err=True)
+            return
+        _refuse_if_in_use(plan, installation, config)
+        if dry_run:
+            click.echo("Nothing was changed.", err=True)
+            return
+        if not yes:
+            click.confirm("\nApply these changes?", abort=True, err=True)
+            installation = read_installation(cluster, name, namespace)
+            if make_plan(config.sharing, installation) != plan:
+                raise click.ClickException(
+                    "the cluster has changed meanwhile, so nothing was done: run this again"
+                )
+            _refuse_if_in_use(plan, installation, config)
+        for step in carry_out(plan, cluster, installation):
+            click.echo(f"Done: {step}", err=True)
+        click.echo(
+            "`gpu-spawner inventory` shows the new offers once the plugin has reported them.", err=True
+        )
+
+
+def _print(config_file: str, name: str, namespace: str) -> None:
+    if not (entries := load_config(config_file).sharing):
+        raise click.ClickException(
+            f"{config_file} has no `sharing` entries: add one, or turn sharing off with --apply"
+        )
+    click.echo(printed(entries, name, namespace), nl=False)
+
+
+def _propose(config_file: str, installation: Installation) -> tuple[GpuConfig, Plan]:
+    plans: list[Plan] = []
+    # Planned as a check of the file, so that what the cluster cannot do is told with its line.
+    config = load_config(config_file, lambda config: plans.append(make_plan(config.sharing, installation)))
+    if not config.model_fields_set:  # as a failed command leaves a file or a pipe
+        raise click.ClickException(
+            f"{config_file} sets nothing: to turn all sharing off, write `sharing: []`"
+        )
+    (plan,) = plans
+    for line in [] if plan.is_empty else describe(plan, installation):
+        click.secho(line, fg=_COLORS.get(line[0]))
+    for note in plan.notes:
+        click.echo(note, err=True)
+    return config, plan
+
+
+def _refuse_if_in_use(plan: Plan, installation: Installation, config: GpuConfig) -> None:
+    if pods := holders(plan, installation, config.resources):
+        raise click.ClickException(refusal(plan, pods))
