@@ -8,10 +8,11 @@ from gpu_spawner.cli.demo import demo
 from gpu_spawner.cli.inventory import inventory
 from gpu_spawner.cli.reserve import reserve
 from gpu_spawner.cli.sharing import sharing
+from gpu_spawner.cli.usage import usage
 
 
 @click.group(
-    commands=[check, demo, inventory, reserve, sharing],
+    commands=[check, demo, inventory, reserve, sharing, usage],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpu-spawner")

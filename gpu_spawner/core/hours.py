@@ -1,7 +1,8 @@
-"""Reports of GPU-hours: their rows, and those as CSV."""
+"""Reports of GPU-hours: their rows, and those as JSON or CSV."""
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,16 @@ def make_rows(by: str, totals: Mapping[tuple[str | None, ...], Iterable[float]])
     return sorted(rows, key=lambda row: (-row["gpu_hours"], [row[key] or "" for key in KEYS[by]]))
 
 
+def to_json(rows: Iterable[Row], is_current: bool) -> str:
+    # Row by row, because one call for them all would keep other threads waiting until it was done.
+    return f'{{"usage": [{", ".join(map(json.dumps, rows))}], "is_current": {json.dumps(is_current)}}}'
+
+
+def printable(text: str) -> str:
+    """With no line break, and nothing that steers a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 def to_csv(by: str, rows: Iterable[Row]) -> str:
     columns, text = (*KEYS[by], *FIGURES), io.StringIO()
     writer = csv.writer(text)
@@ -49,7 +60,7 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     # Where the list separator is a semicolon, a spreadsheet starts a new cell at each one.
-    return ";".join(map(_as_text, "".join(c if c.isprintable() else " " for c in value).split(";")))
+    return ";".join(map(_as_text, printable(value).split(";")))
 
 
 def _as_text(text: str) -> str:

@@ -17,6 +17,7 @@ from gpu_spawner.hub.progress import CANCEL_ROUTE
 from gpu_spawner.hub.reach import Reach, profiles_of
 from gpu_spawner.hub.runtime import runtime_for, settings_of
 from gpu_spawner.hub.selector import STATIC_FOLDER
+from gpu_spawner.hub.usage import UsageHandler
 
 
 class OffersHandler(GpuApiHandler):
@@ -75,5 +76,6 @@ ROUTES: list[tuple[Any, ...]] = [
     ("/api/gpu/activity", ActivityHandler),
     (SELECTOR_ROUTE, SelectorHandler),
     (CANCEL_ROUTE, CancelHandler),
+    ("/api/gpu/usage", UsageHandler),
     (f"{STATIC_ROUTE}(.*)", StaticFileHandler, {"path": str(STATIC_FOLDER)}),
 ]

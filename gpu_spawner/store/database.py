@@ -44,7 +44,7 @@ class Store:
     def usage(self, by: str, since: float, until: float, users: Collection[str] | None = None) -> list[Row]:
         """Everyone's, if `users` is None."""
         with self._transaction() as connection:
-            return sums.usage(connection, by, since, until, users)
+            return sums.usage(connection, by, since, until, users) if since < until else []
 
     def over_time(self, since: float, until: float, buckets: int) -> list[Span]:
         if buckets < 1 or until <= since:

@@ -31,7 +31,9 @@ def beside(hub_db_url: str) -> str | None:
 
 def describe(location: str) -> str:
     """For messages: without the password, which can also be among the parameters."""
-    return re.sub(r"://.*@", "://", location).partition("?")[0] if "://" in location else location
+    if "://" not in location:
+        return location
+    return re.sub(r"://.*@", "://", re.sub(r"\?\w+=.*", "", location))
 
 
 def make_engine(location: str, must_exist: bool) -> Engine:

@@ -1,0 +1,141 @@
+"""`gpu-spawner usage`."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Sequence
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlencode, urlsplit
+from urllib.request import Request, urlopen
+
+import click
+
+from gpu_spawner.cli.options import plain_errors, print_table
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.hours import KEYS, Row, printable, to_csv
+from gpu_spawner.store.period import read_period
+
+_TOKEN = "JUPYTERHUB_API_TOKEN"
+_HUB_SECONDS = 60
+
+
+@click.command()
+@click.option(
+    "--hub",
+    metavar="URL",
+    help=f"Ask this hub, with the token in ${_TOKEN}. Left out in a user's server: its own hub.",
+)
+@click.option("--ledger", metavar="FILE|URL", help="Read this ledger, and not through a hub.")
+@click.option("--by", type=click.Choice(list(KEYS), case_sensitive=False), default="user", show_default=True)
+@click.option("--since", metavar="TIME", help="A date (2026-03-01), a time, or how long ago (7d). In UTC.")
+@click.option("--until", metavar="TIME", help="Likewise. A date means its first moment.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, as the hub's usage route does.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
+def usage(
+    hub: str | None,
+    ledger: str | None,
+    by: str,
+    since: str | None,
+    until: str | None,
+    as_json: bool,
+    as_csv: bool,
+) -> None:
+    """Show the GPU-hours that servers held, and how many of them were busy."""
+    if as_json and as_csv:
+        raise click.UsageError("Give --json or --csv, not both.")
+    if hub and ledger:
+        raise click.UsageError("Give --hub or --ledger, not both.")
+    with plain_errors():
+        period = read_period(since, until, time.time())
+        if ledger:
+            report: dict[str, Any] = {"usage": _read_ledger(ledger, by, *period)}
+        elif api := (hub and _api_of(hub)) or os.environ.get("JUPYTERHUB_API_URL"):
+            report = _ask_hub(api, {"by": by, "since": since or "", "until": until or ""})
+        else:
+            raise click.UsageError("Give the hub's address with --hub, or its ledger with --ledger.")
+    if report.get("is_current") is False:
+        click.echo(
+            "The hub cannot write its ledger at the moment, so the latest hours are missing.", err=True
+        )
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    elif as_csv:
+        click.echo(to_csv(by, report["usage"]).encode(), nl=False)
+    else:
+        _print(by, report["usage"])
+
+
+def _read_ledger(location: str, by: str, since: float, until: float) -> list[Row]:
+    try:
+        from gpu_spawner.store.database import Store
+    except ImportError:
+        raise InputError("Reading a ledger needs more packages: pip install 'gpu-spawner[ledger]'") from None
+    return Store(location, is_owner=False).usage(by, since, until)
+
+
+def _api_of(hub: str) -> str:
+    """From any address that a browser shows on one of the hub's own pages."""
+    if not re.match(r"https?://[^/\[]|https?://\[[0-9a-f:]+\]", hub := hub.strip(), re.IGNORECASE):
+        raise InputError("--hub must be an address such as https://jupyter.example.org")
+    parts = urlsplit(hub)
+    base = re.sub(r"/hub(/(?!hub(/|$)).*)?$", "", parts.path).rstrip("/")
+    return f"{parts.scheme}://{parts.netloc}{base}/hub/api"
+
+
+def _ask_hub(api: str, query: dict[str, str]) -> dict[str, Any]:
+    if not re.fullmatch(r"[!-~]+", token := os.environ.get(_TOKEN, "").strip()):
+        raise InputError(f"Put a token in ${_TOKEN}. The hub's Token page makes one.")
+    url = f"{api.rstrip('/')}/gpu/usage"
+    try:
+        request = Request(f"{url}?{urlencode(query)}")
+        request.add_unredirected_header("Authorization", f"token {token}")  # not for a login proxy's host
+        with urlopen(request, timeout=_HUB_SECONDS) as response:
+            body = response.read()
+    except HTTPError as error:
+        raise InputError(f"{url} answers {error.code}: {_reason(error)}") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise InputError(f"Cannot reach {url}: {getattr(error, 'reason', error)}") from None
+    report = _object_in(body)
+    if not isinstance(report.get("usage"), list):
+        raise InputError(f"{url} gives no usage report. Is that the hub's address?")
+    return report
+
+
+def _reason(error: HTTPError) -> str:
+    if error.code == 404:
+        return "check the address, and that the hub's configuration calls gpu_spawner.configure(c)."
+    message = printable(str(_object_in(error.read()).get("message") or error.reason))
+    return f"{message} Check the token in ${_TOKEN}." if error.code == 403 else message
+
+
+def _object_in(body: bytes) -> dict[str, Any]:
+    try:
+        found = json.loads(body)
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _print(by: str, rows: Sequence[Row]) -> None:
+    if not rows:
+        click.echo("No GPU-hours are recorded for that time.")
+        return
+    idle = {"idle_stops": "IDLE STOPS", "idle_dry_runs": "WOULD STOP"}
+    idle = {key: title for key, title in idle.items() if any(row[key] for row in rows)}
+
+    def cells(row: Row) -> tuple[object, ...]:
+        busy, known = row["busy_gpu_hours"], row["known_gpu_hours"]
+        return (
+            *(printable(row[key] or "(none)") for key in KEYS[by]),
+            row["servers"],
+            f"{row['gpu_hours']:.2f}",
+            None if busy is None else f"{busy:.2f}",
+            f"{busy / known:.0%}" if known else None,
+            *(row[key] for key in idle),
+        )
+
+    titles = (*map(str.upper, KEYS[by]), "SERVERS", "GPU-HOURS", "BUSY HOURS", "BUSY", *idle.values())
+    print_table(titles, map(cells, rows))

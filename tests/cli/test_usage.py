@@ -1,0 +1,94 @@
+"""`gpu-spawner usage` on a ledger's file. tests/hub/test_ledger.py has it ask a hub."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+from click.testing import CliRunner
+
+from gpu_spawner.cli import main
+from gpu_spawner.cli.usage import _api_of
+from gpu_spawner.sandbox.processes import free_port
+from gpu_spawner.store.database import Store
+from tests.support.records import SHARED_T4, at, record
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    path = tmp_path / "100% of a ledger?.sqlite"
+    Store(str(path)).write(
+        [
+            record("ada", 0, 30, groups=["ml"], known=10, busy=4, idle_stop_at=at(29)),
+            record("=[red]\x1b", 1, 3, SHARED_T4),
+        ]
+    )
+    return path
+
+
+def usage(*arguments, **environment):
+    environment = {"JUPYTERHUB_API_URL": None, "JUPYTERHUB_API_TOKEN": None, **environment}
+    return CliRunner().invoke(main, ["usage", *map(str, arguments)], env=environment, catch_exceptions=False)
+
+
+def test_the_table(ledger):
+    assert [" ".join(line.split()) for line in usage("--ledger", ledger).stdout.splitlines()] == [
+        "USER MODEL MODE SERVERS GPU-HOURS BUSY HOURS BUSY IDLE STOPS",
+        "ada A100 exclusive 1 60.00 8.00 40% 1",
+        "=[red] T4 shared 1 0.50 unknown unknown 0",
+    ]
+    assert "(none)" in usage("--ledger", ledger, "--by", "Group").stdout
+    assert "No GPU-hours" in usage("--ledger", ledger, "--until", "2026-03-02").stdout
+
+
+def test_json_and_csv_leave_the_file_as_it_was(ledger):
+    before = ledger.read_bytes()
+    (row,) = json.loads(usage("--ledger", ledger, "--json", "--since", "2026-03-03").stdout)["usage"]
+    assert (row["user"], row["gpu_hours"], row["busy_gpu_hours"]) == ("ada", 12, 1.6)
+    url = f"sqlite:///{ledger.rename(moved := ledger.with_name('plain.sqlite'))}"
+    assert usage("--ledger", url, "--csv").stdout.splitlines()[1:] == [
+        "ada,A100,exclusive,60,8,20,1,1,0",
+        "'=[red] ,T4,shared,0.5,,0,1,0,0",
+    ]
+    assert moved.read_bytes() == before
+
+
+def test_what_is_no_ledger_is_neither_made_nor_changed(tmp_path):
+    (text := tmp_path / "text").write_text("not a database " * 20)
+    with closing(sqlite3.connect(other := tmp_path / "jupyterhub.sqlite")) as database:
+        database.execute("CREATE TABLE users (name)")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for location, words in (
+        (tmp_path / "missing", "there is no such file"),
+        (tmp_path, "there is no such file"),
+        (text, "file is not a database"),
+        (other, "there is no ledger in that database"),
+        ("mysql://hub:s3cret@127.0.0.1/hub", "mysql://127.0.0.1/hub cannot be used: only SQLite and"),
+    ):
+        result = usage("--ledger", location)
+        assert (result.exit_code, result.stdout) == (1, "")
+        assert words in result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_mistakes_are_explained():
+    nobody = f"http://127.0.0.1:{free_port()}"
+    for result, words in (
+        (usage(), "with --hub, or its ledger with --ledger"),
+        (usage("--json", "--csv"), "not both"),
+        (usage("--hub", nobody, "--ledger", "file"), "not both"),
+        (usage("--ledger", "file", "--since", "March"), "since must be a date"),
+        (usage("--hub", "127.0.0.1"), "--hub must be an address"),
+        (usage("--hub", nobody), "Put a token in $JUPYTERHUB_API_TOKEN"),
+        (usage(JUPYTERHUB_API_URL=nobody, JUPYTERHUB_API_TOKEN="t"), f"Cannot reach {nobody}/gpu/usage"),
+    ):
+        assert result.exit_code
+        assert words in result.stderr
+
+
+@pytest.mark.parametrize(
+    "base", ["http://hub:8081", "https://example.org/jupyter", "https://example.org/hubs"]
+)
+@pytest.mark.parametrize("page", ["", "/", "/hub", "/hub/api/", "/hub/admin#/", "/hub/login?next=%2F"])
+def test_any_of_the_hubs_addresses_will_do(base, page):
+    assert _api_of(base + page) == f"{base}/hub/api"
