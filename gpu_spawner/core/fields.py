@@ -127,7 +127,11 @@ Word = BeforeValidator(lambda value: str(value).strip().lower())
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 Count = Annotated[int, Field(ge=0, le=10_000), BeforeValidator(_not_a_flag)]
-Duration = Annotated[float, BeforeValidator(_duration), WithJsonSchema({"type": "string"})]
+Duration = Annotated[
+    float,
+    BeforeValidator(_duration),
+    WithJsonSchema({"type": "string", "pattern": f"^(?i:{_DURATION_PART})+$"}),
+]
 """In seconds."""
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]

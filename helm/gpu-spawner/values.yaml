@@ -1,0 +1,24 @@
+# Install this chart in the hub's namespace: see docs/install.md.
+
+# The hub's gpu_config: see docs/configuration.md. Its `watch` follows rbac.scope.
+config: {}
+
+rbac:
+  # What the hub may list and watch, beside its own namespace:
+  #   cluster    Nodes, PriorityClasses, and the Pods of every namespace
+  #   namespace  Nodes and PriorityClasses. Free counts are unknown.
+  #   none       Nothing, and no cluster-scoped object is made. Only config.pools is offered.
+  scope: cluster
+  # False if someone else makes the ClusterRole and its binding.
+  create: true
+  # The hub's account, in the release's namespace.
+  serviceAccountName: hub
+
+# The NVIDIA device plugin's ConfigMap, made from config.sharing.
+sharingConfigMap:
+  create: false
+  name: time-slicing-config
+  namespace: gpu-operator
+
+# Of the ConfigMap that the hub mounts. Change it only for a second hub in the same namespace.
+name: gpu-spawner

@@ -1,0 +1,2 @@
+# Every key is optional: see docs/configuration.md.
+watch: cluster

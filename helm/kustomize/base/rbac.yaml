@@ -1,0 +1,25 @@
+# ../for-namespace fills in NAMESPACE.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-spawner.NAMESPACE
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods] # with `watch: namespace`, leave out pods
+    verbs: [list, watch]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpu-spawner.NAMESPACE
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-spawner.NAMESPACE
+subjects:
+  - kind: ServiceAccount
+    name: hub
+    namespace: NAMESPACE
