@@ -43,6 +43,11 @@ def read_dump(path: str) -> list[Any]:
     return parse_documents(_read_text(path, MAX_DUMP_MIB))
 
 
+def read_manifests(path: str) -> str:
+    """The text, which `inject` edits. `-` is standard input."""
+    return _read_text(path, MAX_DUMP_MIB)
+
+
 def load_config(source: object, check: Callable[[GpuConfig], None] = lambda config: None) -> GpuConfig:
     """`gpu_config`, from a dict or a file's path. `check` may raise a ConfigError of its own."""
 

@@ -25,9 +25,7 @@ from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.wording import duration, kind_name
 from gpu_spawner.files import blaming, load_config, read_dump
 
-
-@click.command()
-@click.option(
+from_option = click.option(
     "--from",
     "dumps",
     metavar="FILE",
@@ -35,6 +33,10 @@ from gpu_spawner.files import blaming, load_config, read_dump
     help="Read saved `kubectl get nodes,pods -A -o yaml` (or json), not a live cluster. "
     "`-` is standard input. May be repeated.",
 )
+
+
+@click.command()
+@from_option
 @config_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, as the hub's offers route does.")
 @cluster_options
@@ -53,7 +55,7 @@ def inventory(
     site = site_pod(node_selector, tolerate, priority_class)
     with plain_errors():
         config = load_config(config_file)
-        snapshot = _read_saved(dumps, config) if dumps else _read_live(kubeconfig, context, config)
+        snapshot = load_snapshot(dumps, kubeconfig, context, config)
     if priority_class and priority_class not in snapshot.priorities:
         click.echo(f"Priority class {priority_class} was not found, and counts as 0.", err=True)
 
@@ -68,6 +70,13 @@ def inventory(
         click.echo(json.dumps(report, indent=2))
     else:
         _print_tables(offers, hidden)
+
+
+def load_snapshot(
+    dumps: Sequence[str], kubeconfig: str | None, context: str | None, config: GpuConfig
+) -> Snapshot:
+    """From the files of `--from`, or else from the live cluster."""
+    return _read_saved(dumps, config) if dumps else _read_live(kubeconfig, context, config)
 
 
 def _read_saved(paths: Sequence[str], config: GpuConfig) -> Snapshot:
@@ -88,7 +97,13 @@ def _read_live(kubeconfig: str | None, context: str | None, config: GpuConfig) -
     from gpu_spawner.kube.client import Cluster, Forbidden  # the Kubernetes client takes a second to load
 
     cluster = Cluster(kubeconfig, context)
-    objects = list(cluster.objects(with_pods=False))
+    try:
+        objects = list(cluster.objects(with_pods=False))
+    except Forbidden as error:
+        if not config.pools:
+            raise
+        click.echo(f"Only the pools in the configuration are known: {error}", err=True)
+        return Snapshot(None, coverage="none", pools=config.pools)
     if config.watch == "cluster":
         try:
             return read_snapshot(chain(objects, (("pod", item) for item in cluster.pods())), config)

@@ -11,7 +11,9 @@ import yaml
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_Loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+for _tag in ("timestamp", "value"):  # to Kubernetes, a date and a lone `=` are text
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 

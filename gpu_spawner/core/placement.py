@@ -25,7 +25,7 @@ Manifest = dict[str, Any]
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 # Left alone, TensorFlow and JAX take nearly all of a card's memory at start, and the neighbours get none.
 _SHARED_ENVIRONMENT = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-_SHM_VOLUME = "gpu-spawner-shm"
+SHM_VOLUME = "gpu-spawner-shm"
 _NO_GPU_LABELS = [
     Requirement(GPU_PRESENT_LABEL, "NotIn", ("true",)),
     *(Requirement(key, "DoesNotExist") for key in GPU_NODE_LABELS),
@@ -82,11 +82,25 @@ def withdraw_own_request(pod: Manifest, config: GpuConfig, site_wide: Collection
 def place_on_gpu(
     pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str, nodes: Sequence[Node] | None = None
 ) -> Manifest:
+    """A pod that is about to be created: with its claim, and in its queue."""
+    pod = apply_grant(pod, grant, config, nodes, "notebook")
+    metadata = pod["metadata"]
+    metadata["annotations"][CLAIM_ANNOTATION] = claim_id
+    if scheduler := config.pod.scheduler:
+        metadata["labels"] |= scheduler.labels(grant.queue, f"gpu-{claim_id}")
+        pod["spec"] |= {"schedulerName": scheduler.scheduler_name} if scheduler.scheduler_name else {}
+    return pod
+
+
+def apply_grant(
+    pod: Manifest, grant: Grant, config: GpuConfig, nodes: Sequence[Node] | None, receiver: str
+) -> Manifest:
+    """The GPU goes to the container named `receiver`, or else to the first."""
     pod = copy.deepcopy(pod)
     spec = pod["spec"]
     if not grant.is_sites_own:
         _drop_gpu_resources(spec, config)
-        server = next((c for c in spec["containers"] if c.get("name") == "notebook"), spec["containers"][0])
+        server = next((c for c in spec["containers"] if c.get("name") == receiver), spec["containers"][0])
         resources = _part(server, "resources")
         for side in ("limits", "requests"):
             _part(resources, side)[grant.resource] = str(grant.count)
@@ -111,10 +125,7 @@ def place_on_gpu(
 
     metadata = _part(pod, "metadata")
     _part(metadata, "labels")[GPU_LABEL] = "true"
-    if scheduler := config.pod.scheduler:
-        metadata["labels"] |= scheduler.labels(grant.queue, f"gpu-{claim_id}")
-        spec |= {"schedulerName": scheduler.scheduler_name} if scheduler.scheduler_name else {}
-    _part(metadata, "annotations").update({GRANT_ANNOTATION: grant.annotation, CLAIM_ANNOTATION: claim_id})
+    _part(metadata, "annotations")[GRANT_ANNOTATION] = grant.annotation
     return pod
 
 
@@ -228,6 +239,6 @@ def _mount_shm(spec: Manifest, container: Manifest, size: str | None) -> None:
     ):
         return
     memory = {"medium": "Memory", "sizeLimit": size} if size else {"medium": "Memory"}
-    container["volumeMounts"] = [*others, {"name": _SHM_VOLUME, "mountPath": "/dev/shm"}]
-    spec["volumes"] = [volume for volume in volumes if volume["name"] != _SHM_VOLUME]
-    spec["volumes"].append({"name": _SHM_VOLUME, "emptyDir": memory})
+    container["volumeMounts"] = [*others, {"name": SHM_VOLUME, "mountPath": "/dev/shm"}]
+    spec["volumes"] = [volume for volume in volumes if volume["name"] != SHM_VOLUME]
+    spec["volumes"].append({"name": SHM_VOLUME, "emptyDir": memory})

@@ -1,0 +1,3 @@
+# Give the hub this too, so that it can say whom the nodes are for. With no groups, no notebook gets them.
+reservations:
+  - {name: inference, groups: []}

@@ -1,0 +1,2 @@
+pod:
+  scheduler: {kind: yunikorn, queue: root.training}

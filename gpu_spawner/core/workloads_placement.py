@@ -1,0 +1,120 @@
+"""The hub's placement, for the pod of a workload."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.placement import (
+    Manifest,
+    apply_grant,
+    may_use_unmanaged_gpu,
+    place_on_cpu,
+    withdraw_own_request,
+)
+from gpu_spawner.core.pods import container_requests, read_demand
+from gpu_spawner.core.policy import Reservation
+from gpu_spawner.core.request import Request
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.wording import gpus, kind_name, listing
+from gpu_spawner.core.workloads import OWNER_LABELS, Workload
+from gpu_spawner.core.workloads_admission import admit_later
+from gpu_spawner.core.workloads_queues import enqueue
+from gpu_spawner.core.workloads_tree import get
+from gpu_spawner.core.workloads_undo import as_written, displaced, with_record
+
+_SIDECAR_WORDS = {
+    "sidecar",
+    "proxy",
+    "envoy",
+    "exporter",
+    "fluentd",
+    "fluent",
+    "filebeat",
+    "promtail",
+    "otel",
+}
+_UNMANAGED = "it seems to get a GPU in a way of its own, such as a ResourceClaim, which is left as it is."
+
+
+def has_container(workload: Workload, name: str) -> bool:
+    with _blaming(workload):
+        return any(each["name"] == name for each in workload.read_pod()["spec"]["containers"])
+
+
+def give_gpu(
+    workload: Workload,
+    request: Request,
+    snapshot: Snapshot,
+    config: GpuConfig,
+    reservation: Reservation | None = None,
+    container: str | None = None,
+) -> list[str]:
+    """Edits the workload in place, and returns what its author should be told."""
+    with _blaming(workload):
+        current = workload.read_pod()
+        if node := current["spec"].get("nodeName"):
+            raise InputError(f"its nodeName sends it to {node} past the scheduler: remove that line")
+        receiver = container or _receiver(current, workload, config)
+        written = _as_written(current)
+        own = read_demand(written["spec"])
+        # A count alone says nothing against the model that the manifest selects.
+        selected = (*own.selector, *(each for term in own.terms for each in term.labels))
+        draft = withdraw_own_request(written, config, selected if request == Request(request.count) else ())
+        demand = read_demand(draft["spec"])
+        grant, warnings = admit_later(request, demand, workload.replicas, snapshot, config, reservation)
+        placed = apply_grant(draft, grant, config, snapshot.nodes, receiver)
+        if config.pod.scheduler:
+            enqueue(placed, workload, config.pod.scheduler)
+        assert grant.gpu
+        warnings += [_UNMANAGED] if may_use_unmanaged_gpu(draft) else []
+        outcome = f"{gpus(grant.count, kind_name(grant.gpu))} for the container {receiver}."
+        return _finish(workload, written, placed, outcome, warnings)
+
+
+def give_no_gpu(workload: Workload, config: GpuConfig) -> list[str]:
+    """As `give_gpu`."""
+    with _blaming(workload):
+        written = _as_written(workload.read_pod())
+        draft = withdraw_own_request(written, config, ())
+        if may_use_unmanaged_gpu(draft):
+            workload.write_pod(written)
+            return [f"Warning: {workload.title}: {_UNMANAGED}"]
+        return _finish(workload, written, place_on_cpu(draft, config, None), "no GPU.", [])
+
+
+def _as_written(pod: Manifest) -> Manifest:
+    return ({OWNER_LABELS: {}} if OWNER_LABELS in pod else {}) | as_written(pod)
+
+
+def _finish(
+    workload: Workload, written: Manifest, placed: Manifest, outcome: str, warnings: list[str]
+) -> list[str]:
+    workload.write_pod(with_record(written, placed))
+    if gone := displaced(written, placed):
+        outcome += f" Replaced or removed: {listing(gone)}."
+    return [f"{workload.title}: {outcome}", *(f"Warning: {workload.title}: {each}" for each in warnings)]
+
+
+def _receiver(pod: Manifest, workload: Workload, config: GpuConfig) -> str:
+    containers = pod["spec"]["containers"]
+    names: list[str] = [each["name"] for each in containers]
+    holders = [c["name"] for c in containers if hardware.count_gpus(container_requests(c), config.resources)]
+    if len(holders) > 1:
+        raise InputError(f"the containers {listing(holders)} each ask for GPUs: choose one with --container")
+    default = get(pod, "metadata", "annotations", "kubectl.kubernetes.io/default-container")
+    likely = (name for name in names if _SIDECAR_WORDS.isdisjoint(name.split("-")))
+    return next(name for name in (*holders, default, workload.name, *likely, *names) if name in names)
+
+
+@contextmanager
+def _blaming(workload: Workload) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{workload.title}: an item in its pod has no {error}") from None
+    except (ValueError, ArithmeticError) as error:
+        raise InputError(f"{workload.title}: {error}") from None
+    except (TypeError, AttributeError):
+        raise InputError(f"{workload.title}: a field is not of the type that Kubernetes gives it") from None
