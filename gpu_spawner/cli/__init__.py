@@ -5,15 +5,17 @@ import click
 from gpu_spawner import __version__
 from gpu_spawner.cli.check import check
 from gpu_spawner.cli.demo import demo
+from gpu_spawner.cli.doctor import doctor
 from gpu_spawner.cli.inject import inject
 from gpu_spawner.cli.inventory import inventory
 from gpu_spawner.cli.reserve import reserve
 from gpu_spawner.cli.sharing import sharing
 from gpu_spawner.cli.usage import usage
+from gpu_spawner.cli.verify import verify
 
 
 @click.group(
-    commands=[check, demo, inject, inventory, reserve, sharing, usage],
+    commands=[check, demo, doctor, inject, inventory, reserve, sharing, usage, verify],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="gpu-spawner")

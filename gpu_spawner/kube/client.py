@@ -16,6 +16,7 @@ from gpu_spawner.kube.paging import PAGE_SIZE, UNFINISHED_PODS
 
 _TIMEOUTS = (5.0, 30.0)
 _EDIT_ATTEMPTS = 5
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ClusterError(InputError):
@@ -44,8 +45,12 @@ class Cluster:
         try:
             if not (has_file or kubeconfig) and "KUBERNETES_SERVICE_HOST" in os.environ:
                 config.load_incluster_config(settings)
+                self.namespace = _OWN_NAMESPACE.read_text().strip()
             elif has_file:
                 config.load_kube_config(path, context, settings, persist_config=False)
+                contexts, current = config.list_kube_config_contexts(path)
+                chosen = next((each for each in contexts if each["name"] == context), current)
+                self.namespace = chosen["context"].get("namespace") or "default"
             else:
                 raise ClusterError(f"no kubeconfig at {path}: set KUBECONFIG, or use --kubeconfig")
         except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:

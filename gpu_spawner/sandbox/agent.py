@@ -1,6 +1,7 @@
 """Stands in for every node's kubelet: runs each bound pod's command as a local process.
 
 There are no images, volumes, restarts or isolation. A pod with no command is marked as running.
+A test pod of `gpu-spawner verify` is given a folder that stands for its root, with simulated devices.
 """
 
 import logging
@@ -12,17 +13,20 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import requests
 
+from gpu_spawner.core.verify.probe import ROOT_VARIABLE, RUN_LABEL
+from gpu_spawner.sandbox import devices
 from gpu_spawner.sandbox.api import Api, ApiError, Object, path_of
 from gpu_spawner.sandbox.objects import now
 from gpu_spawner.sandbox.processes import Process, Processes
 
 _log = logging.getLogger(__name__)
+_LONGEST_MESSAGE = 4096
 NEVER_STARTS = "never-starts"
 """A pod with this image stays pending, so that a test can play the kubelet."""
 
@@ -32,6 +36,9 @@ class _Running:
     pod: Object
     process: Process | None
     kill_at: float | None = None
+    started_at: str = field(default_factory=now)
+    root: Path | None = None
+    held: list[devices.Device] = field(default_factory=list)
 
 
 class NodeAgent:
@@ -96,12 +103,24 @@ class NodeAgent:
             name = f"pod-{metadata['namespace']}-{metadata['name']}"
             home = self._processes.folder / "homes" / name
             home.mkdir(parents=True, exist_ok=True)
+            environment = _environment(pod, address, home)
+            if RUN_LABEL in metadata.get("labels", ()):
+                running.root = home / f"root-{metadata['uid']}"
+                self._give_devices(running, running.root)
+                environment[ROOT_VARIABLE] = str(running.root)
+                environment["PATH"] = f"{running.root / 'bin'}{os.pathsep}{environment['PATH']}"
             try:
-                running.process = self._processes.start(name, command, _environment(pod, address, home), home)
+                running.process = self._processes.start(name, command, environment, home)
             except OSError as error:
                 self._report(pod, "Failed", {"terminated": {"exitCode": 127, "message": str(error)}})
                 return
-        self._report(pod, "Running", {"running": {"startedAt": now()}}, podIP=address)
+        self._report(pod, "Running", {"running": {"startedAt": running.started_at}}, podIP=address)
+
+    def _give_devices(self, running: _Running, root: Path) -> None:
+        node = self._api.get(f"/api/v1/nodes/{running.pod['spec']['nodeName']}")
+        in_use = [device for other in self._pods.values() if other.process for device in other.held]
+        running.held = devices.allocate(running.pod, node, in_use)
+        devices.install(running.held, root)
 
     def _reap(self) -> None:
         for uid, running in list(self._pods.items()):
@@ -116,7 +135,7 @@ class NodeAgent:
             elif process and (code := process.popen.poll()) is not None:
                 self._processes.stop(process)
                 running.process = None
-                state = {"terminated": {"exitCode": code if code >= 0 else 128 - code}}
+                state = {"terminated": _termination(running, code)}
                 self._report(running.pod, "Failed" if code else "Succeeded", state)
 
     def _report(self, pod: Object, phase: str, state: Object, **fields: str) -> None:
@@ -136,6 +155,19 @@ class NodeAgent:
         self._api.patch(
             f"{path_of(pod)}/status", {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
         )
+
+
+def _termination(running: _Running, code: int) -> Object:
+    state = {
+        "exitCode": code if code >= 0 else 128 - code,
+        "startedAt": running.started_at,
+        "finishedAt": now(),
+    }
+    if running.root:
+        path = running.root / running.pod["spec"]["containers"][0]["terminationMessagePath"].lstrip("/")
+        with suppress(OSError):
+            state["message"] = path.read_bytes()[-_LONGEST_MESSAGE:].decode(errors="replace")
+    return state
 
 
 def _shuffled(count: int) -> list[int]:

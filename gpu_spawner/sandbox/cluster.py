@@ -31,7 +31,7 @@ class Sandbox:
         with ExitStack() as stack:
             self.processes = Processes()
             stack.callback(self.processes.close)
-            self.control_plane = ControlPlane(self.processes, self.programs)
+            self.control_plane = ControlPlane(self.processes, self.programs, HUB_NAMESPACE)
             self.api = self.control_plane.api
             stack.callback(NodeAgent(self.api, self.processes).close)
             self.create(objects.namespace(HUB_NAMESPACE))

@@ -18,7 +18,8 @@ _CONTROLLERS = "namespace-controller,garbage-collector-controller,resourcequota-
 
 
 class ControlPlane:
-    def __init__(self, processes: Processes, programs: Path) -> None:
+    def __init__(self, processes: Processes, programs: Path, namespace: str) -> None:
+        self._namespace = namespace
         self._folder = folder = processes.folder
         token, key, certificate = secrets.token_hex(), folder / "server.key", folder / "server.crt"
         _write_certificate(key, certificate)
@@ -72,7 +73,12 @@ class ControlPlane:
             "kind": "Config",
             "clusters": [{"name": "sandbox", "cluster": cluster}],
             "users": [{"name": name, "user": {"token": token}}],
-            "contexts": [{"name": "sandbox", "context": {"cluster": "sandbox", "user": name}}],
+            "contexts": [
+                {
+                    "name": "sandbox",
+                    "context": {"cluster": "sandbox", "user": name, "namespace": self._namespace},
+                }
+            ],
             "current-context": "sandbox",
         }
         path = self._folder / f"{name}.kubeconfig"

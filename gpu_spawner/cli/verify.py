@@ -1,0 +1,245 @@
+"""`gpu-spawner verify`."""
+
+import json
+import secrets
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpu_spawner.cli.options import (
+    cluster_options,
+    config_option,
+    plain_errors,
+    print_table,
+    site_options,
+    site_pod,
+)
+from gpu_spawner.core import z2jh
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.discovery import MODES, Gpu
+from gpu_spawner.core.dumps import read_snapshot
+from gpu_spawner.core.limits import Allowance
+from gpu_spawner.core.request import MalformedRequest, Request, parse_request, quote
+from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.spots import why_hidden
+from gpu_spawner.core.verify.conclusion import Conclusion, conclude
+from gpu_spawner.core.verify.following import Outcome
+from gpu_spawner.core.verify.plan import Planner, Trial
+from gpu_spawner.core.verify.probe import DEFAULT_IMAGE, Settings
+from gpu_spawner.core.wording import kind_name, listing
+from gpu_spawner.files import load_config
+
+if TYPE_CHECKING:
+    from gpu_spawner.kube.client import Cluster
+    from gpu_spawner.kube.trials import TrialRun
+
+_SHARING_HOLD = 20
+_TIMEOUT = 300
+_SECONDS = click.IntRange(1, 86_400)
+
+
+@click.command()
+@click.option("--model", metavar="MODEL", help="Only offers of this model, matched as gpu_model is.")
+@click.option("--mode", type=click.Choice(MODES, case_sensitive=False), help="Only offers in this mode.")
+@click.option("--mig-profile", metavar="PROFILE", help="Only these slices, such as 1g.5gb.")
+@click.option("--reservation", metavar="NAME", help="Test as a member of this reservation in --config.")
+@click.option(
+    "--replicas",
+    type=click.IntRange(1, 100),
+    default=1,
+    metavar="N",
+    help="Run this many at the same time on one offer, a shared one if any fits, to prove sharing.",
+)
+@click.option("--start-machines", is_flag=True, help="Let an autoscaler start machines for `pools`.")
+@click.option("--namespace", "-n", metavar="NAME", help="Where the pods run.  [default: the current one]")
+@click.option(
+    "--image", metavar="IMAGE", default=DEFAULT_IMAGE, show_default=True, help="Needs sh and glibc."
+)
+@click.option(
+    "--run-as-user",
+    type=click.IntRange(1, 2**31 - 1),
+    metavar="UID",
+    help="For an image that would run as root.",
+)
+@click.option(
+    "--hold",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help=f"How long each pod keeps its GPU.  [default: {_SHARING_HOLD} with --replicas]",
+)
+@click.option(
+    "--timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help=f"How long the pods may take to start.  [default: {_TIMEOUT}, and a pool's startup]",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@config_option
+@cluster_options
+@site_options
+def verify(
+    model: str | None,
+    mode: str | None,
+    mig_profile: str | None,
+    reservation: str | None,
+    replicas: int,
+    start_machines: bool,
+    namespace: str | None,
+    image: str,
+    run_as_user: int | None,
+    hold: int | None,
+    timeout: int | None,
+    as_json: bool,
+    config_file: str | None,
+    kubeconfig: str | None,
+    context: str | None,
+    **site: Any,
+) -> None:
+    """Start a short test pod on each GPU offer, and show which device it saw.
+
+    The pods are placed as users' are, and removed afterwards. Offers that are full are skipped.
+    Exits with 1 if a test fails or proves nothing, or if none could be run.
+    """
+    from gpu_spawner.kube.client import Cluster  # the Kubernetes client takes a second to load
+    from gpu_spawner.kube.trials import TrialRun
+
+    request, users_pod = _request(model, mode, mig_profile), z2jh.with_user_tolerations(site_pod(**site))
+    with plain_errors():
+        config = load_config(config_file)
+        allowance = _allowance(reservation, config)
+        cluster = Cluster(kubeconfig, context)
+        startup = max((int(pool.startup) for pool in config.pools if start_machines), default=0)
+        settings = Settings(
+            run=secrets.token_hex(3),
+            namespace=namespace or cluster.namespace,
+            image=image,
+            user_id=run_as_user,
+            hold_seconds=hold or (_SHARING_HOLD if replicas > 1 else 0),
+            timeout_seconds=timeout or _TIMEOUT + startup,
+        )
+        run = TrialRun(cluster, settings, _tell)
+        run.remove_leftovers()
+        snapshot = _read_cluster(cluster, config)
+        planner = Planner(config, users_pod, allowance, settings, start_machines)
+        trials = planner.plan(request, replicas, snapshot)
+        if request == Request(1) and replicas == 1:
+            hidden = [n.name for n in snapshot.running_nodes if why_hidden(n, users_pod, config, allowance)]
+            if hidden:
+                _tell(f"Not offered, and so not tested: {listing(hidden)}. `gpu-spawner inventory` says why.")
+        outcomes, is_clean = _carry_out(run, trials, settings)
+
+    conclusions = [conclude(t, [outcomes[pod["metadata"]["name"]] for pod, _ in t.pods]) for t in trials]
+    counts = Counter(each.result for each in conclusions)
+    is_ok = is_clean and counts["passed"] > 0 and not (counts["failed"] or counts["unproven"])
+    is_simulated = any(pod.simulated for pod in outcomes.values())
+    if as_json:
+        offers = [each.to_json() for each in conclusions]
+        click.echo(json.dumps({"ok": is_ok, "simulated": is_simulated, "offers": offers}, indent=2))
+    else:
+        _print(conclusions, is_simulated)
+    sys.exit(0 if is_ok else 1)
+
+
+def _tell(news: str) -> None:
+    with suppress(OSError):  # the terminal may have been closed, and the pods must still be removed
+        click.echo(news, err=True)
+
+
+def _request(model: str | None, mode: str | None, mig_profile: str | None) -> Request:
+    try:
+        return parse_request(
+            {"gpu_count": 1, "gpu_model": model, "gpu_mode": mode, "gpu_mig_profile": mig_profile}
+        )
+    except MalformedRequest as error:
+        raise click.UsageError(str(error).replace("gpu_mig_", "gpu_mig-").replace("gpu_", "--")) from None
+
+
+def _allowance(reservation: str | None, config: GpuConfig) -> Allowance:
+    if reservation and not any(each.name == reservation for each in config.reservations):
+        raise click.BadParameter(f"--config has none named {quote(reservation)}", param_hint="--reservation")
+    return Allowance(reservations=frozenset([reservation] if reservation else ()))
+
+
+def _read_cluster(cluster: "Cluster", config: GpuConfig) -> Snapshot:
+    from gpu_spawner.kube.client import Forbidden
+
+    try:
+        objects = list(cluster.objects(with_pods=False))
+    except Forbidden:
+        if not config.pools:
+            raise
+        return Snapshot(None, coverage="none", pools=config.pools)
+    try:
+        return read_snapshot(chain(objects, (("pod", item) for item in cluster.pods())), config)
+    except Forbidden:
+        _tell("You may not list all pods, so only the scheduler can tell which offers are full.")
+        return read_snapshot(objects, config, coverage="none")
+
+
+def _carry_out(
+    run: "TrialRun", trials: Sequence[Trial], settings: Settings
+) -> tuple[Mapping[str, Outcome], bool]:
+    """The outcomes, and whether every pod was removed."""
+    from gpu_spawner.kube.trials import Stopped
+
+    for trial in (trial for trial in trials if trial.pods):
+        names = listing(pod["metadata"]["name"] for pod, _ in trial.pods)
+        _tell(f"Testing {_title(trial.gpu)} in {settings.namespace} with {names}")
+    with _noting_signals() as signals:
+        try:
+            with suppress(Stopped):
+                outcomes = run.run(trials, should_stop=lambda: bool(signals))
+        finally:
+            if signals:
+                _tell("Stopped. Removing the test pods ...")
+            if problem := run.clean_up():
+                _tell(problem)
+    if signals:
+        sys.exit(128 + signals[0])
+    return outcomes, not problem
+
+
+@contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    """An exception could come in the middle of a request, or of cleaning up, and leave a pod behind."""
+    noted: list[int] = []
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    before = {number: signal.signal(number, lambda number, frame: noted.append(number)) for number in numbers}
+    try:
+        yield noted
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _title(gpu: Gpu) -> str:
+    name = f"shared {kind_name(gpu)}" if gpu.mig_profile and gpu.sharing else kind_name(gpu)
+    return f"{name} (MPS)" if gpu.sharing == "mps" else name
+
+
+def _rows(conclusion: Conclusion) -> Iterator[tuple[str, ...]]:
+    title = _title(conclusion.gpu)
+    if not conclusion.pods:
+        yield title, conclusion.result, "-", "-", "-"
+    for pod in conclusion.pods:
+        seen = listing(map(str, pod.devices)) + (" (simulated)" if pod.simulated and pod.devices else "")
+        yield title, pod.result, pod.node or "-", seen or "-", listing(d.id for d in pod.devices) or "-"
+
+
+def _print(conclusions: Sequence[Conclusion], is_simulated: bool) -> None:
+    print_table(("OFFER", "RESULT", "NODE", "DEVICE", "ID"), chain.from_iterable(map(_rows, conclusions)))
+    click.echo()
+    for each in conclusions:
+        if each.result != "passed" or len(each.pods) > 1:
+            click.echo(f"{_title(each.gpu)}: {each.result}. {each.message}")
+    counts = Counter(each.result for each in conclusions)
+    summary = f"Offers: {listing(f'{number} {result}' for result, number in counts.items())}."
+    click.echo(f"{summary} Nothing was tested." if counts.keys() == {"skipped"} else summary)
+    if is_simulated:
+        click.echo("These devices are simulated: this says nothing about real GPUs.")

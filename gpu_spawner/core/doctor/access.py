@@ -1,0 +1,79 @@
+"""What the hub's account needs, and what follows if it lacks it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.doctor.findings import Finding, Severity
+from gpu_spawner.core.doctor.survey import Account, Permission, Survey, known
+from gpu_spawner.core.wording import listing
+
+_WATCH = ("list", "watch")
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    verbs: tuple[str, ...]
+    resource: str
+    severity: Severity
+    without: str
+    group: str = ""
+    namespace: str = ""
+    instead: str = ""
+
+    @property
+    def permissions(self) -> list[Permission]:
+        return [Permission(verb, self.resource, self.group, self.namespace) for verb in self.verbs]
+
+
+def needs(config: GpuConfig, namespace: str) -> Iterator[Need]:
+    """The broker's watches, and KubeSpawner's own use of pods and events."""
+    if config.pools:
+        yield Need(_WATCH, "nodes", "note", "only the GPUs in `pools` are offered")
+    else:
+        yield Need(_WATCH, "nodes", "error", "no GPUs are offered")
+    if config.watch == "cluster":
+        instead = "To keep other namespaces' pods from the hub, set `watch: namespace` instead."
+        yield Need(_WATCH, "pods", "error", "it cannot tell how many GPUs are free", instead=instead)
+    yield Need(
+        _WATCH,
+        "priorityclasses",
+        "warning" if config.watch == "cluster" else "note",
+        "a class counts as priority 0 until a pod that has it is seen",
+        group="scheduling.k8s.io",
+    )
+    verbs = ("get", *_WATCH, "create", "delete")
+    yield Need(verbs, "pods", "error", "it cannot run servers", namespace=namespace)
+    yield Need(_WATCH, "events", "warning", "users are not told why a server waits", namespace=namespace)
+
+
+def permissions(survey: Survey) -> Iterator[Finding]:
+    account = survey.account
+    if (denied := known(survey.denied)) is None:
+        yield Finding(
+            "error",
+            f"There is no service account {account.name} in the namespace {account.namespace}.",
+            "Name the hub's with --namespace and --service-account.",
+        )
+        return
+    for need in needs(survey.config, account.namespace):
+        if missing := [each.verb for each in need.permissions if each in denied]:
+            scope = f"in {need.namespace}" if need.namespace else "across the cluster"
+            yield Finding(
+                need.severity,
+                f"The hub's account {account} may not {listing(missing, 'or')} {need.resource} {scope}, "
+                f"so {need.without}.",
+                "\n".join(filter(None, (*_granting(need, account), need.instead))),
+            )
+
+
+def _granting(need: Need, account: Account) -> tuple[str, ...]:
+    kind, where = ("role", f" -n {need.namespace}") if need.namespace else ("clusterrole", "")
+    name = f"gpu-spawner-{account.namespace}-{account.name}-{need.resource}"
+    resource = f"{need.resource}.{need.group}".rstrip(".")
+    subject = f"{account.namespace}:{account.name}"
+    return (
+        "Run:" if need.namespace else "Install the gpu-spawner Helm chart, or run:",
+        f"  kubectl create {kind} {name}{where} --verb={','.join(need.verbs)} --resource={resource}",
+        f"  kubectl create {kind}binding {name}{where} --{kind}={name} --serviceaccount={subject}",
+    )

@@ -1,0 +1,167 @@
+"""Checks of what GPU nodes advertise, and of the labels that describe and steer it."""
+
+from collections.abc import Iterator
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.doctor.findings import Finding
+from gpu_spawner.core.doctor.survey import Host, Survey, known
+from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL
+from gpu_spawner.core.wording import listing
+
+_MIG_STATE = "nvidia.com/mig.config.state"
+_MIG_UNSETTLED = ("pending", "rebooting", "failed")
+_MIG_LOG = "kubectl logs -n OPERATOR_NAMESPACE -l app=nvidia-mig-manager"
+# With one of these the GPU Operator runs no device plugin on a node, because the admin said so.
+_NOT_FOR_PODS = {
+    ("nvidia.com/gpu.workload.config", "vm-passthrough"),
+    ("nvidia.com/gpu.workload.config", "vm-vgpu"),
+    ("nvidia.com/gpu.deploy.operands", "false"),
+    ("nvidia.com/gpu.deploy.device-plugin", "false"),
+}
+_LABELLERS = {
+    "NVIDIA": "GPU Feature Discovery (the GPU Operator has it; in the plugin's chart, `gfd.enabled=true`)",
+    "AMD": "AMD's node labeller",
+    "Intel": "Node Feature Discovery with Intel's GPU rules",
+}
+
+
+def no_gpu(survey: Survey) -> Iterator[Finding]:
+    hosts = [host for host in known(survey.hosts) if host.has_cards]
+    if not hosts and not survey.config.pools:
+        yield Finding(
+            "error",
+            "No node advertises a GPU or is labelled as having one.",
+            "Install the vendor's driver and device plugin: for NVIDIA, the GPU Operator. "
+            "If GPU nodes scale from zero, describe them in `pools`.",
+        )
+    for host in hosts:
+        if host.is_in_service and not _is_excused(host, survey.config):
+            yield from _missing_gpus(host, survey.config)
+
+
+def _is_excused(host: Host, config: GpuConfig) -> bool:
+    labels = host.node.labels
+    is_starting = not host.node.supplies and any(
+        pool.has(labels) and host.age_seconds < pool.startup for pool in config.pools
+    )
+    is_migs_fault = _has_invalid_mig(host) or labels.get(_MIG_STATE) in _MIG_UNSETTLED
+    return is_starting or is_migs_fault or not _NOT_FOR_PODS.isdisjoint(labels.items())
+
+
+def _missing_gpus(host: Host, config: GpuConfig) -> Iterator[Finding]:
+    node, name = host.node, (host.node.name,)
+    installed = {key: n for key, n in host.capacity.items() if n}
+    ours = {key: n for key, n in installed.items() if hardware.is_gpu_resource(key, config.resources)}
+    restart = (
+        "Look for Xid errors in the node's `dmesg` and read the device plugin's log. "
+        "Then restart the plugin's pod, which never marks a GPU as healthy again by itself."
+    )
+    if not host.is_ready:
+        fix = "See the conditions in `kubectl describe node NODE`."
+        yield Finding("warning", "GPU nodes are not ready, so their GPUs are not offered.", fix, name)
+    elif node.supplies:
+        # A resource of which none is left may be a leftover from an earlier layout.
+        if any(0 < node.allocatable.get(key, 0) < n for key, n in ours.items()):
+            yield Finding("warning", "Some of these nodes' GPUs are marked as unhealthy.", restart, name)
+    elif ours:
+        yield Finding("error", "GPU nodes advertise no GPU: none of theirs is healthy.", restart, name)
+    elif others := sorted(filter(hardware.may_be_gpu_resource, installed)):
+        yield Finding(
+            "error",
+            f"GPU nodes advertise {listing(others)}, but no GPU resource that is known here.",
+            f"If it counts GPUs, name its model in gpu_config: `resources: {{{others[0]}: MODEL}}`.",
+            name,
+        )
+    else:
+        yield Finding(
+            "error",
+            "GPU nodes advertise no GPU.",
+            "Make sure that the driver and the device plugin run there, and tolerate the node's taints: "
+            "`kubectl get pods -A --field-selector spec.nodeName=NODE`. A new node needs some minutes.",
+            name,
+        )
+
+
+def labels(survey: Survey) -> Iterator[Finding]:
+    for node in survey.gpu_nodes:
+        cards = node.labels.get("nvidia.com/gpu.count", "")
+        for supply in node.supplies:
+            gpu = supply.gpu
+            if gpu.name.endswith("(model unknown)"):
+                yield Finding(
+                    "warning",
+                    f"No label names these nodes' model, so users are offered {gpu.name!r}.",
+                    f"Run {_LABELLERS[gpu.vendor]} on them.",
+                    (node.name,),
+                )
+            elif (
+                (gpu.resource, gpu.mode) == ("nvidia.com/gpu", "exclusive")
+                and cards.isdecimal()
+                and 0 < int(cards) < supply.units
+            ):
+                yield Finding(
+                    "warning",
+                    "Nodes advertise more GPUs than nvidia.com/gpu.count says they have, and no label says "
+                    "that they are shared. They are offered as exclusive.",
+                    "Give GPU Feature Discovery the device plugin's sharing configuration, and restart it. "
+                    "If a node has cards of two models, the labels describe only one of them.",
+                    (node.name,),
+                )
+
+
+def mig(survey: Survey) -> Iterator[Finding]:
+    for host in known(survey.hosts):
+        node, state = host.node, host.node.labels.get(_MIG_STATE)
+        layout = node.labels.get(LAYOUT_LABEL, "(none)")
+        if state == "failed":
+            yield Finding(
+                "error",
+                f"The MIG layout {layout} could not be applied.",
+                f"Read `{_MIG_LOG}`. Usually the card has no such layout, or a process was using it. "
+                "Then set the label nvidia.com/mig.config to another layout, or to all-disabled and back.",
+                (node.name,),
+            )
+        elif state in _MIG_UNSETTLED:
+            yield Finding(
+                "warning",
+                f"The MIG layout {layout} is not applied yet ({state}); labels still describe the old one.",
+                f"Wait some minutes. If it stays so, read `{_MIG_LOG}`: the node may need a reboot.",
+                (node.name,),
+            )
+        elif _has_invalid_mig(host):
+            yield Finding(
+                "error",
+                "The device plugin rejects these nodes' MIG layout (MIG-INVALID), so they offer nothing.",
+                "With the MIG strategy `single`, all of a node's cards need slices of one profile. "
+                "Choose such a layout, or the strategy `mixed`.",
+                (node.name,),
+            )
+
+
+def _has_invalid_mig(host: Host) -> bool:
+    return host.node.labels.get("nvidia.com/gpu.product", "").endswith("-MIG-INVALID")
+
+
+def sharing_label(survey: Survey) -> Iterator[Finding]:
+    for node in (host.node for host in known(survey.hosts)):
+        if not (key := node.labels.get(KEY_LABEL)):
+            continue
+        source = known(survey.plugin_configs).get(node.name)
+        label, remove = f"The label {KEY_LABEL}={key}", f"`kubectl label node NODE {KEY_LABEL}-`"
+        create = f"Run `gpu-spawner sharing --config FILE --apply`, or remove the label: {remove}."
+        if not source:
+            message = f"{label} has no effect: no device plugin was found that reads a ConfigMap."
+            yield Finding("warning", message, create, (node.name,))
+        elif source.keys is None:
+            message = f"{label} names no key: the ConfigMap {source.namespace}/{source.name} does not exist."
+            yield Finding("error", message, create, (node.name,))
+        elif key not in source.keys:
+            choice = f"Set the label to {listing(sorted(source.keys), 'or')}, add" if source.keys else "Add"
+            yield Finding(
+                "error",
+                f"{label} names no key of the ConfigMap {source.namespace}/{source.name}, "
+                "so the device plugin cannot start.",
+                f"{choice} the key with `gpu-spawner sharing`, or remove the label: {remove}.",
+                (node.name,),
+            )

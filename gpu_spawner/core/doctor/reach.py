@@ -1,0 +1,146 @@
+"""Checks of who can get onto which nodes: taints and tolerations."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.doctor.findings import Finding, Severity
+from gpu_spawner.core.doctor.survey import Host, Survey, known
+from gpu_spawner.core.limits import unlimited
+from gpu_spawner.core.nodes import Node
+from gpu_spawner.core.placement import place_on_cpu
+from gpu_spawner.core.pods import Demand, read_demand
+from gpu_spawner.core.policy import RESERVATION_LABEL
+from gpu_spawner.core.spots import why_closed
+from gpu_spawner.core.taints import Taint, Toleration
+from gpu_spawner.core.wording import listing
+
+
+def hidden_nodes(survey: Survey) -> Iterator[Finding]:
+    config, site, everyone = survey.config, survey.site, unlimited(survey.config)
+    nodes = [node for node in survey.gpu_nodes if not node.trouble]
+    hidden = [node for node in nodes if why_closed(node, site, config, everyone)]
+    severity: Severity = "error" if len(hidden) == len(nodes) and not config.pools else "warning"
+    for node in hidden:
+        name, reservation = (node.name,), node.labels.get(RESERVATION_LABEL)
+        if not site.selects(node):
+            fix = "Give them the label, or move the selector from all users' pods to the CPU profiles."
+            yield Finding(severity, "Your users' node selector rules out GPU nodes.", fix, name)
+        elif reservation and not any(each.name == reservation for each in config.reservations):
+            if survey.has_config:
+                yield Finding(
+                    severity,
+                    f"Nodes are reserved for {reservation}, which gpu_config lacks: nobody is offered them.",
+                    f"Add it to `reservations`, or run `gpu-spawner reserve {reservation} --release`.",
+                    name,
+                )
+        else:
+            for taint in node.taints:
+                if why_closed(replace(node, taints=(taint,)), site, config, everyone):
+                    yield _hiding(taint, node, severity)
+
+
+def _hiding(taint: Taint, node: Node, severity: Severity) -> Finding:
+    message = f"The taint {taint} hides GPU nodes from all users."
+    if taint.is_lifecycle:
+        fix = "Kubernetes removes it when the node is well: see `kubectl describe node NODE`."
+        return Finding("warning", message, fix, (node.name,))
+    fix = (
+        f'To offer them, add "{taint}" to `tolerate` in gpu_config; for some groups only, to `reservations`. '
+        "If your users' pods tolerate it already, say so with --tolerate."
+    )
+    return Finding(severity, message, fix, (node.name,))
+
+
+def untainted_nodes(survey: Survey) -> Iterator[Finding]:
+    homes = _cpu_homes(survey)
+    # Where there are no others, CPU users must be let onto the GPU nodes.
+    if survey.config.keep_cpu_tolerations or all(host.has_cards for host in homes):
+        return
+    for node in (host.node for host in homes if host.node.supplies):
+        key = hardware.usual_toleration(node.supplies[0].gpu.resource).key
+        yield Finding(
+            "warning",
+            "GPU nodes have no taint that keeps CPU pods off, so those can take the CPU and memory that "
+            "GPU servers need.",
+            f"Run `kubectl taint node NODE {key}=present:NoSchedule`; in a cloud, taint the node group.",
+            (node.name,),
+        )
+
+
+def cpu_nodes(survey: Survey) -> Iterator[Finding]:
+    if _cpu_homes(survey):
+        return
+    message = "A server without a GPU has no node to run on"
+    fix = (
+        "Add a CPU node. If your users' pods tolerate its taint, say so with --tolerate. To let them onto "
+        "the GPU nodes instead, give all users' pods the GPU toleration and set `keep_cpu_tolerations: true`."
+    )
+    if survey.has_autoscaler:
+        yield Finding("warning", f"{message}, unless the autoscaler can start one.", fix)
+    else:
+        yield Finding("error", f"{message}: each is tainted, cordoned, not ready or not selected.", fix)
+
+
+def _cpu_homes(survey: Survey) -> list[Host]:
+    """Where a CPU user's pod may run, after our own edits to it."""
+    hosts, config = known(survey.hosts), survey.config
+    tolerations = list(survey.site.tolerations)
+    if config.keep_cpu_tolerations:  # the key says that the site's pods have them
+        tolerations += [
+            Toleration(taint.key, taint.value, taint.effect)
+            for taint in {taint for host in hosts for taint in host.node.taints}
+            if _is_for_gpu_pods(Toleration(taint.key, taint.value, taint.effect), config)
+        ]
+    draft = {"spec": {"containers": [], "tolerations": [each.to_manifest() for each in tolerations]}}
+    placed = read_demand(place_on_cpu(draft, config, [host.node for host in hosts])["spec"])
+    pod = Demand(selector=survey.site.selector, tolerations=placed.tolerations)
+    return [
+        host
+        for host in hosts
+        if host.is_ready
+        and host.is_in_service
+        and host.node.labels.get("kubernetes.io/os") != "windows"
+        and pod.may_run_on(host.node)
+    ]
+
+
+def gpu_tolerations(survey: Survey) -> Iterator[Finding]:
+    config = survey.config
+    if config.keep_cpu_tolerations:
+        return
+    guarded = {
+        node.name
+        for node in survey.gpu_nodes
+        for taint in node.taints
+        if taint.repels and _is_for_gpu_pods(Toleration(taint.key, taint.value, taint.effect), config)
+    }
+    for pod in known(survey.cpu_pods):
+        # Tolerating everything is common, and harms nobody until the pod is on a GPU node.
+        if not any(
+            _is_for_gpu_pods(each, config) if each.key else pod.node in guarded for each in pod.tolerations
+        ):
+            continue
+        if pod.is_users_server:
+            keys = listing(f'"{each.key}"' for each in pod.tolerations if _is_for_gpu_pods(each, config))
+            yield Finding(
+                "warning",
+                f"Users' servers without a GPU tolerate {keys or 'every taint'}, and can fill GPU nodes.",
+                "Remove the toleration from `singleuser.extraTolerations` or the profile, and list a taint "
+                "of your own in `tolerate`. A running server keeps it until it is restarted.",
+                pods=(pod.name,),
+            )
+        else:
+            yield Finding(
+                "warning",
+                "Pods that use no GPU tolerate a GPU taint, and can fill GPU nodes.",
+                "Remove the toleration from their workloads, and any request for 0 GPUs, which can add it.",
+                pods=(pod.name,),
+            )
+
+
+def _is_for_gpu_pods(toleration: Toleration, config: GpuConfig) -> bool:
+    return hardware.tolerates_gpu_taint(toleration, config.resources) or any(
+        map(toleration.overlaps, config.tolerations)
+    )

@@ -1,0 +1,1 @@
+"""The rules of `gpu-spawner verify`: which pods to start, and what their reports show."""

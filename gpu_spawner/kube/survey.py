@@ -1,0 +1,155 @@
+"""Reads what `doctor` examines. Its only writes are access reviews, which store nothing."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from typing import TypeVar
+
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.doctor.access import needs
+from gpu_spawner.core.doctor.settings import wanted_runtime_classes
+from gpu_spawner.core.doctor.survey import (
+    Account,
+    CpuPod,
+    Host,
+    Permission,
+    PluginConfig,
+    Survey,
+    Unread,
+    plugin_config_maps,
+    read_cpu_pod,
+    read_host,
+)
+from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.sharing import KEY_LABEL
+from gpu_spawner.core.sharing_operator import dig
+from gpu_spawner.kube.ages import age_seconds
+from gpu_spawner.kube.client import Cluster, Forbidden, NotFound
+
+Value = TypeVar("Value")
+Address = tuple[str, str]
+"""A namespace and a name."""
+
+
+def take_survey(
+    cluster: Cluster, account: Account, config: GpuConfig, has_config: bool, site: Demand
+) -> Survey:
+    hosts = _attempt(
+        "list nodes", lambda: [read_host(node, config, age_seconds(node)) for node in cluster.nodes()]
+    )
+    mounted: dict[str, Address] = {}
+    cpu_pods = _attempt("list pods in all namespaces", partial(_read_pods, cluster, config, mounted))
+    readable = [] if isinstance(hosts, Unread) else hosts
+    return Survey(
+        config,
+        has_config,
+        site,
+        account,
+        denied=_attempt("create subjectaccessreviews", partial(_denied, cluster, account, config)),
+        hosts=hosts,
+        cpu_pods=cpu_pods,
+        runtime_classes=_attempt("list runtimeclasses", partial(_runtime_classes, cluster, config)),
+        plugin_configs=_attempt(
+            "read the device plugin's pods and ConfigMap",
+            partial(_plugin_configs, cluster, readable, mounted, isinstance(cpu_pods, Unread)),
+        ),
+        has_autoscaler=bool(config.pools) or _has_autoscaler(cluster, readable),
+    )
+
+
+def _attempt(what: str, read: Callable[[], Value]) -> Value | Unread:
+    try:
+        return read()
+    except Forbidden:
+        return Unread(f"You may not {what}.", "Run this again as a cluster admin.")
+
+
+def _read_pods(cluster: Cluster, config: GpuConfig, mounted: dict[str, Address]) -> list[CpuPod]:
+    """On the way, notes in `mounted` the ConfigMap that each node's device plugin reads."""
+    found = []
+    for pod in cluster.pods():
+        for name in plugin_config_maps(pod["spec"]):
+            mounted[pod["spec"].get("nodeName")] = pod["metadata"]["namespace"], name
+        found.append(read_cpu_pod(pod, config))
+    return list(filter(None, found))
+
+
+def _denied(cluster: Cluster, account: Account, config: GpuConfig) -> set[Permission] | None:
+    try:
+        with suppress(Forbidden):
+            read = cluster.api("CoreV1Api").read_namespaced_service_account
+            cluster.call("read the hub's account", read, account.name, account.namespace)
+    except NotFound:
+        return None
+    reviews = cluster.api("AuthorizationV1Api")
+    groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{account.namespace}"]
+    request, subject = reviews.create_subject_access_review, {"user": account.user, "groups": groups}
+    if _caller(cluster) == account.user:  # in the hub's pod, which may ask only about itself
+        request, subject = reviews.create_self_subject_access_review, {}
+
+    def is_allowed(permission: Permission) -> bool:
+        review = {"spec": {**subject, "resourceAttributes": permission._asdict()}}
+        return bool(cluster.call("review access", request, review)["status"]["allowed"])
+
+    wanted = (each for need in needs(config, account.namespace) for each in need.permissions)
+    return {each for each in wanted if not is_allowed(each)}
+
+
+def _caller(cluster: Cluster) -> str | None:
+    with suppress(Forbidden, NotFound):  # Kubernetes before 1.28 cannot tell
+        request = cluster.api("AuthenticationV1Api").create_self_subject_review
+        return str(cluster.call("ask who you are", request, {})["status"]["userInfo"]["username"])
+    return None
+
+
+def _runtime_classes(cluster: Cluster, config: GpuConfig) -> Collection[str]:
+    if not wanted_runtime_classes(config):
+        return ()
+    classes = cluster.pages("runtime classes", cluster.api("NodeV1Api").list_runtime_class)
+    return [item["metadata"]["name"] for item in classes]
+
+
+def _plugin_configs(
+    cluster: Cluster, hosts: Sequence[Host], mounted: dict[str, Address], pods_are_unread: bool
+) -> dict[str, PluginConfig | None]:
+    @cache
+    def declared() -> Address | None:
+        address = _declared_config_map(cluster)
+        if not address and pods_are_unread:
+            raise Forbidden("a plugin that no operator runs is found by its pods")
+        return address
+
+    @cache
+    def read(address: Address | None) -> PluginConfig | None:
+        if not address:
+            return None
+        namespace, name = address
+        try:
+            request = cluster.api("CoreV1Api").read_namespaced_config_map
+            keys = list(cluster.call("read a ConfigMap", request, name, namespace).get("data") or ())
+        except NotFound:
+            return PluginConfig(namespace, name, None)
+        return PluginConfig(namespace, name, keys)
+
+    names = [host.node.name for host in hosts if host.node.labels.get(KEY_LABEL)]
+    return {name: read(mounted.get(name) or declared()) for name in names}
+
+
+def _declared_config_map(cluster: Cluster) -> Address | None:
+    """For a node on which no plugin runs now: the ClusterPolicy's."""
+    with suppress(NotFound):
+        request = cluster.api("CustomObjectsApi").list_cluster_custom_object
+        for policy in cluster.pages(
+            "ClusterPolicies", partial(request, "nvidia.com", "v1", "clusterpolicies")
+        ):
+            namespace, name = dig(policy, "status.namespace"), dig(policy, "spec.devicePlugin.config.name")
+            if namespace and name and dig(policy, "status.state") != "ignored":
+                return namespace, name
+    return None
+
+
+def _has_autoscaler(cluster: Cluster, hosts: Sequence[Host]) -> bool:
+    with suppress(Forbidden, NotFound):
+        request = cluster.api("CoreV1Api").read_namespaced_config_map
+        return bool(cluster.call("read a ConfigMap", request, "cluster-autoscaler-status", "kube-system"))
+    return any("karpenter.sh/nodepool" in host.node.labels for host in hosts)

@@ -1,0 +1,81 @@
+"""Stands in for the device plugin and the driver: which devices a test pod gets, and how it sees them."""
+
+import shlex
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.discovery import Supply
+from gpu_spawner.core.nodes import read_node
+from gpu_spawner.core.pods import requests_of
+from gpu_spawner.core.verify.probe import PCI_VENDORS
+from gpu_spawner.sandbox.api import Object
+
+CARDS_ANNOTATION = "gpu-spawner/simulated-cards"
+"""On a Node whose labels are to be wrong: the names of the cards that it really has, with commas between."""
+
+
+@dataclass(frozen=True)
+class Device:
+    node: str
+    resource: str
+    index: int
+    name: str
+    mig_profile: str | None
+
+    def uuid(self, prefix: str) -> str:
+        return (
+            f"{prefix}-{uuid.uuid5(uuid.NAMESPACE_URL, f'{prefix}/{self.node}/{self.resource}/{self.index}')}"
+        )
+
+
+def allocate(pod: Object, node: Object, in_use: Sequence[Device]) -> list[Device]:
+    """The least used first, as NVIDIA's plugin spreads replicas over cards."""
+    given: list[Device] = []
+    for resource, count in requests_of(pod["spec"]).items():
+        if "/" in resource:
+            given += sorted(_devices(node, resource), key=in_use.count)[:count]
+    return given
+
+
+def _devices(node: Object, resource: str) -> Iterator[Device]:
+    metadata = node["metadata"]
+    # A site's own resource is named for its model.
+    own = {} if hardware.is_gpu_resource(resource, ()) else {resource: resource.partition("/")[2].upper()}
+    for supply in read_node(node, own).supplies:
+        if supply.gpu.resource == resource:
+            names = [supply.gpu.name] * _count(supply, metadata.get("labels", {}))
+            if (cards := metadata.get("annotations", {}).get(CARDS_ANNOTATION)) is not None:
+                names = list(filter(None, cards.split(",")))
+            for index, name in enumerate(names):
+                yield Device(metadata["name"], resource, index, name, supply.gpu.mig_profile)
+
+
+def _count(supply: Supply, labels: dict[str, str]) -> int:
+    if not supply.gpu.sharing:
+        return supply.units
+    key = f"{supply.gpu.resource.removesuffix('.shared')}.replicas"
+    replicas = labels.get(key) or labels.get("cloud.google.com/gke-max-shared-clients-per-gpu", "")
+    return max(1, supply.units // int(replicas)) if replicas.isdecimal() and int(replicas) else 1
+
+
+def install(devices: Sequence[Device], root: Path) -> None:
+    """An `nvidia-smi` that knows only `-L`, and the files by which other vendors' cards show."""
+    (root / "bin").mkdir(parents=True)
+    (root / "dev/dri").mkdir(parents=True)
+    lines: list[str] = []
+    for position, device in enumerate(devices):
+        if pci_id := PCI_VENDORS.get(hardware.vendor_of(device.resource)):
+            name = f"renderD{128 + device.index}"
+            (root / "dev/dri" / name).touch()
+            (folder := root / "sys/class/drm" / name / "device").mkdir(parents=True)
+            (folder / "vendor").write_text(f"{pci_id}\n")
+        else:
+            lines.append(f"GPU {position}: {device.name} (UUID: {device.uuid('GPU')})")
+            if device.mig_profile:
+                lines.append(f"  MIG {device.mig_profile:<11} Device  0: (UUID: {device.uuid('MIG')})")
+    output = shlex.quote("\n".join(lines) or "No devices found.")
+    (tool := root / "bin/nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s\\n' {output}\n")
+    tool.chmod(0o755)
