@@ -46,10 +46,12 @@ class Broker:
         """Those that have a pod, by user and name."""
         self.slow: set[str] = set()
         """The claims whose pods may be without a node for longer than the site's timeout."""
-        self.quota_met_at = float("-inf")
+        self.changed = asyncio.get_running_loop().create_future()
+        """Done, and replaced, when the snapshot may have changed."""
         self.server_listeners: list[Callable[[str, Server | None], None]] = []
         """Each is given a pod's uid, and what it is now."""
-        self._changes = self._node_changes = 0
+        self._node_changes = 0
+        self._former_nodes: dict[object, Node] = {}
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
         self._claims: dict[str, Demand] = {}
@@ -104,11 +106,6 @@ class Broker:
         return list(self._nodes.records.values()) if self._nodes.has_listed else None
 
     @property
-    def version(self) -> object:
-        """While it stays the same, so does the snapshot."""
-        return self._changes, [informer.is_live for informer in self._informers]
-
-    @property
     def has_counted_servers(self) -> bool:
         return self._servers.has_listed
 
@@ -132,6 +129,7 @@ class Broker:
             priorities=self._priorities_seen | priorities_of(self._classes.records.values()),
             coverage=coverage,
             pools=self.config.pools,
+            former_nodes=list(self._former_nodes.values()),
         )
         ahead = self.line.ahead(ticket, snapshot, self._node_changes)
         return replace(snapshot, line=ahead) if ahead else snapshot
@@ -184,7 +182,8 @@ class Broker:
         self._landing.pop(claim_id, None)
 
     def _note_change(self) -> None:
-        self._changes += 1
+        self.changed.set_result(None)
+        self.changed = asyncio.get_running_loop().create_future()
 
     def _server_changed(self, key: str, old: Server | None, new: Server | None) -> None:
         self._note_change()
@@ -200,6 +199,8 @@ class Broker:
     def _node_changed(self, key: str, old: Node | None, new: Node | None) -> None:
         if any(node and node.has_gpus for node in (old, new)):
             self._node_changes += 1
+            if old and old.supplies:
+                self._former_nodes |= {pool.pin: old for pool in self.config.pools if pool.has(old.labels)}
             self._note_change()
 
     def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:

@@ -11,7 +11,7 @@ from gpu_spawner.core.limits import ANYONE, Allowance
 from gpu_spawner.core.narrowing import Refused, describe_limit, fitting, keep, suitable
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.request import Request
-from gpu_spawner.core.snapshot import Holds, Snapshot
+from gpu_spawner.core.snapshot import Snapshot, Want
 from gpu_spawner.core.spots import Drafts, Spot, by_kind, find_spots, why_closed
 from gpu_spawner.core.steering import pins_for, preference_for, tolerations_for
 from gpu_spawner.core.verdicts import Reason, Refusal, Verdict
@@ -61,17 +61,16 @@ def admit(
         pins=pins_for(spots, everywhere, snapshot),
         preferred=preference_for(spots),
         reservations=allowance.reservations,
-        startup_seconds=max((pool.startup for spot in spots if (pool := spot.node.planned_by)), default=0),
+        startup_seconds=_startup_seconds(spots),
         starts_machine=starts_machine and not must_wait,
         queue=allowance.queue,
-        must_wait=must_wait,
     )
 
 
 def awaits(
     request: Request, drafts: Drafts, snapshot: Snapshot, config: GpuConfig, allowance: Allowance
-) -> tuple[str, Holds]:
-    """What a request in line waits for, in words, and the spots that nobody who came later may have."""
+) -> Want:
+    """What a request in line waits for."""
     # A node that is unwell now is the waiter's when it is back.
     spots = [
         replace(spot, hidden=why_closed(spot.node, spot.draft, config, allowance))
@@ -82,9 +81,10 @@ def awaits(
     try:
         spots = suitable(request, spots, snapshot, allowance)
     except Refused:
-        return gpus(request.count), frozenset()
+        return Want(gpus(request.count))
     what = subject(request, (spot.gpu for spot in spots))
-    return gpus(request.count, what), frozenset(spot.key for spot in spots)
+    keys, priority = frozenset(spot.key for spot in spots), snapshot.priority_of(spots[0].draft)
+    return Want(gpus(request.count, what), request.count, keys, priority)
 
 
 def adopt(
@@ -124,6 +124,7 @@ def adopt(
         reservations=allowance.reservations,
         queue=allowance.queue,
         is_sites_own=True,
+        startup_seconds=_startup_seconds(spots),
     )
 
 
@@ -159,6 +160,10 @@ def _refusal(
         else:
             startable.append(gpu)
     return Refusal(reason, cause, free_instead(free, startable, snapshot.coverage == "all"))
+
+
+def _startup_seconds(spots: Sequence[Spot]) -> float:
+    return max((pool.startup for spot in spots if (pool := spot.node.planned_by)), default=0)
 
 
 def _preference(gpu: Gpu, spots: Sequence[Spot]) -> tuple[object, ...]:

@@ -32,8 +32,6 @@ class Grant:
     starts_machine: bool = False
     """No running node was known to have room."""
     queue: str | None = None
-    must_wait: bool = False
-    """It is known not to fit now, and goes to a batch scheduler's queue all the same."""
 
     @property
     def facts(self) -> dict[str, object]:

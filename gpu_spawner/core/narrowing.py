@@ -107,7 +107,7 @@ def fitting(request: Request, spots: list[Spot], snapshot: Snapshot) -> list[Spo
     def taken() -> str:
         what = subject(request, (spot.gpu for spot in spots))
         total = sum(spot.supply.units for spot in spots)
-        if ahead := sum(any(spot.key in holds for spot in spots) for holds in snapshot.line):
+        if ahead := sum(any(spot.key in want.spots for spot in spots) for want in snapshot.line):
             return f"The {what} GPUs are in use, or kept for the {ahead} waiting in line."
         if most := max(map(free, spots)):
             return (

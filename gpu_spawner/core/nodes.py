@@ -73,6 +73,8 @@ def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) ->
         trouble = "is leaving the cluster"
     elif spec.get("unschedulable"):
         trouble = "is cordoned"
+    elif any(taint.means_starting for taint in taints):
+        trouble, may_be_starting = "is still starting", True
     elif not ready:
         trouble, may_be_starting = "is not ready", not supplies
     elif labels.get("nvidia.com/gpu.product", "").endswith("-MIG-INVALID"):

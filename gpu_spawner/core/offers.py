@@ -59,7 +59,7 @@ def find_offers(
                 max_free=_within(allowance.left, spots[0].at_most(max(free))) if known else None,
                 simulated=any(spot.node.labels.get(SIMULATED_LABEL) == "true" for spot in spots),
                 reserved=any(spot.is_reserved for spot in spots),
-                waiting=sum(any(spot.key in holds for spot in spots) for holds in snapshot.line),
+                waiting=sum(any(spot.key in want.spots for spot in spots) for want in snapshot.line),
                 startable=sum(n for _, n in planned) if known else 0,
                 startup_seconds=max((pool.startup for pool, _ in planned), default=None),
             )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.hardware import may_be_gpu_resource
+from gpu_spawner.core.pods import WRONG_ZONE
 from gpu_spawner.core.quantity import parse_quantity
 from gpu_spawner.core.wording import listing
 
@@ -14,10 +15,10 @@ Outlook = Literal["passes", "full", "hopeless", "no_machine", "machine_promised"
 """`full`: a node may empty. `no_machine`: none will be started, so a running one must do."""
 _LONGEST_RAW = 2000
 _CONDITIONS = {"Unschedulable": "FailedScheduling", "SchedulingGated": "SchedulingGated"}
-_WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
 
 _AT_MAXIMUM = "The cluster has as many machines as it may, so your server waits for one to be free."
 _NO_MACHINE = "The autoscaler knows no kind of machine that suits your server."
+_NO_STORAGE = "Your storage is not ready yet."
 _NO_IMAGE = "Your server's image does not exist, or may not be downloaded: tell your admin."
 _IN_QUEUE = "Your server waits for its turn in the cluster's queue."
 _KARPENTER = "^failed to schedule pod"  # it uses the scheduler's reason, but its own first words
@@ -36,19 +37,22 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
     ("NotTriggerScaleUp", r"max .*reached|limit reached", "passes", _AT_MAXIMUM),
     ("NotTriggerScaleUp", r"backoff|not ready for scale-up", "passes",
      "The last machine failed to start, and the autoscaler will try again."),
-    ("NotTriggerScaleUp", r"didn't match|taint|insufficient|volume", "no_machine", _NO_MACHINE),
+    ("NotTriggerScaleUp", "persistentvolumeclaim", "passes", _NO_STORAGE),
+    ("NotTriggerScaleUp", rf"didn't match|taint|insufficient|{WRONG_ZONE}", "no_machine", _NO_MACHINE),
     ("NotTriggerScaleUp", "", "passes", "The autoscaler is not starting a machine just now."),
     ("FailedScaleUp", "", "passes",
      "The cloud could not start a machine, and the autoscaler will try again."),
-    ("FailedScheduling", rf"(?=.*insufficient).*({_WRONG_ZONE})", "full",
+    ("FailedScheduling", rf"(?=.*insufficient).*({WRONG_ZONE})", "full",
      "The free GPUs are not in the zone of your storage, so your server waits for another."),
     ("FailedScheduling", r"insufficient \S+/", "full",
      "The GPUs that suit your server are in use, so it waits."),
     ("FailedScheduling", r"insufficient|too many pods", "full",
      "The machines that have your GPU are short of CPU or memory, so your server waits."),
-    ("FailedScheduling", _WRONG_ZONE, "hopeless",
+    ("FailedScheduling", rf"(?=.*(not-ready|unreachable|unschedulable)).*({WRONG_ZONE})", "passes",
+     "No working machine in the zone of your storage has such a GPU at the moment."),
+    ("FailedScheduling", WRONG_ZONE, "hopeless",
      "Your storage is in a zone that has no such GPU: choose another model, or ask your admin."),
-    ("FailedScheduling", r"persistentvolumeclaim|volumebinding", "passes", "Your storage is not ready yet."),
+    ("FailedScheduling", r"persistentvolumeclaim|volumebinding", "passes", _NO_STORAGE),
     ("FailedScheduling", "", "passes", "No machine that suits your server is ready at the moment."),
     # Kueue's gate, and YuniKorn's events.
     ("SchedulingGated|Scheduling|PodUnschedulable|Informational", "", "passes", _IN_QUEUE),

@@ -18,7 +18,7 @@ from gpu_spawner.core.nodes import (
 from gpu_spawner.core.pods import container_requests, requests_of
 from gpu_spawner.core.selectors import PREFERRED, REQUIRED, Pin, Requirement, preferred_terms, required_terms
 from gpu_spawner.core.taints import Toleration
-from gpu_spawner.core.tolerations import tolerate, withdraw
+from gpu_spawner.core.tolerations import close_reservations, tolerate, withdraw
 
 Manifest = dict[str, Any]
 
@@ -107,8 +107,7 @@ def apply_grant(
     if grant.pins:
         _require(spec, grant.pins)
     _prefer(spec, [[requirement] for requirement in grant.preferred])
-    if others := [each.toleration for each in config.reservations if each.name not in grant.reservations]:
-        withdraw(spec, lambda toleration: any(map(toleration.overlaps, others)), nodes)
+    close_reservations(spec, grant.reservations, config, nodes)
     tolerate(spec, grant.tolerations)
     if config.pod.runtime_class:
         spec["runtimeClassName"] = config.pod.runtime_class

@@ -1,5 +1,6 @@
 """What a pod holds and where it may run, by the scheduler's own rules."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,9 @@ from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.quantity import Amounts, parse_amounts
 from gpu_spawner.core.selectors import Requirement, Term, preferred_terms, required_terms
 from gpu_spawner.core.taints import Toleration
+
+WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
+"""The scheduler's ways of saying that a pod's storage cannot be reached from a node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +89,7 @@ def read_pod(manifest: Mapping[str, Any]) -> Pod | None:
     claim_id = (metadata.get("annotations") or {}).get(CLAIM_ANNOTATION)
     if not node and not claim_id:
         return None
-    schedulable = not (node or spec.get("schedulingGates") or metadata.get("deletionTimestamp"))
+    schedulable = not (node or metadata.get("deletionTimestamp") or _is_held_up(spec, status))
     return Pod(
         node=sys.intern(node) if node else None,
         priority_class=sys.intern(spec.get("priorityClassName") or ""),
@@ -93,6 +97,15 @@ def read_pod(manifest: Mapping[str, Any]) -> Pod | None:
         requests=requests_of(spec),
         claim_id=claim_id,
         waiting=read_demand(spec) if schedulable else None,
+    )
+
+
+def _is_held_up(spec: Mapping[str, Any], status: Mapping[str, Any]) -> bool:
+    """Whether it is kept from GPUs that are free, by a queue or by where its storage is."""
+    if spec.get("schedulingGates") or spec.get("schedulerName") == "yunikorn":
+        return True
+    return any(
+        re.search(WRONG_ZONE, each.get("message") or "", re.I) for each in status.get("conditions") or ()
     )
 
 

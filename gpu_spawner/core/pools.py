@@ -9,11 +9,13 @@ from gpu_spawner.core.nodes import SIMULATED_LABEL, Node
 from gpu_spawner.core.policy import Pool
 
 
-def planned_nodes(pool: Pool, number: int, nodes: Sequence[Node]) -> Iterator[Node]:
+def planned_nodes(pool: Pool, number: int, nodes: Sequence[Node], former: Sequence[Node]) -> Iterator[Node]:
     """Those that the pool can still start. Endless, if it has no `max_nodes`."""
     # A node that has no GPUs yet is taken for one of these on its way.
     running = [node for node in nodes if pool.has(node.labels) and not node.may_be_starting]
-    supply = Supply(_kind(pool, running), pool.per_node, pool.pin)
+    supply = Supply(
+        _kind(pool, [*running, *(node for node in former if pool.has(node.labels))]), pool.per_node, pool.pin
+    )
     labels = dict(pool.node_selector)
     if any(node.labels.get(SIMULATED_LABEL) == "true" for node in nodes):
         labels[SIMULATED_LABEL] = "true"
@@ -23,10 +25,10 @@ def planned_nodes(pool: Pool, number: int, nodes: Sequence[Node]) -> Iterator[No
         yield Node(name, labels, pool.node_taints, amounts, (supply,), True, None, planned_by=pool)
 
 
-def _kind(pool: Pool, running: Sequence[Node]) -> Gpu:
-    """That of its running nodes, if they bear the admin out: then they and the pool are one offer."""
+def _kind(pool: Pool, nodes: Sequence[Node]) -> Gpu:
+    """That of its nodes, if they bear the admin out: then they and the pool are one offer."""
     declared = declared_gpu(pool.model, pool.resource, pool.profile, pool.is_shared, pool.memory_gb)
-    for gpu in (supply.gpu for node in running for supply in node.supplies):
+    for gpu in (supply.gpu for node in nodes for supply in node.supplies):
         is_alike = (gpu.resource, gpu.mode, gpu.mig_profile) == (pool.resource, pool.access, pool.profile)
         if is_alike and select_models(pool.model, [gpu.model]):
             return gpu

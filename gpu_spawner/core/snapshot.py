@@ -1,6 +1,6 @@
 """The cluster as one decision sees it, and the room left on each node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -15,8 +15,22 @@ from gpu_spawner.core.usage import Usage
 
 Coverage = Literal["all", "some", "none"]
 """How many of the cluster's pods are counted. With `some`, what looks full is full, but not the reverse."""
-Holds = frozenset[tuple[str, str]]
-"""Each node, with its resource, that could serve a request which waits in line."""
+SpotKey = tuple[str, str]
+"""A node's name, and a resource."""
+
+# One would do against starvation, but its tenants may stay for days. All would leave too many GPUs idle.
+_NODES_KEPT_FOR_A_WAITER = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Want:
+    """What someone in line waits for."""
+
+    what: str = ""
+    count: int = 0
+    spots: frozenset[SpotKey] = frozenset()
+    """All that could serve it."""
+    priority: Priority = field(default_factory=Priority)
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,9 @@ class Snapshot:
     priorities: Mapping[str, Priority] = field(default_factory=dict)
     coverage: Coverage = "all"
     pools: Sequence[Pool] = ()
-    line: Sequence[Holds] = ()
+    former_nodes: Sequence[Node] = ()
+    """Pools' nodes as they last were, so that a pool's model keeps its name when it has none."""
+    line: Sequence[Want] = ()
     """Those who came earlier."""
 
     @property
@@ -56,8 +72,18 @@ class Snapshot:
         return frozenset(supply.gpu.model for node in self.gpu_nodes for supply in node.supplies)
 
     @cached_property
-    def awaited(self) -> Holds:
-        return frozenset().union(*self.line)
+    def awaited(self) -> set[SpotKey]:
+        """Kept for the line: for each waiter in turn, the spots that are closest to having room."""
+        kept: set[SpotKey] = set()
+        for want in self.line:
+            closest = sorted((-min(room, want.count), key) for key, room in self._rooms(want, kept))
+            most = None if self.coverage == "none" else _NODES_KEPT_FOR_A_WAITER
+            kept.update(key for _, key in closest[:most])
+        return kept
+
+    def may_serve(self, want: Want) -> bool:
+        """A quick look at the GPUs alone, before a whole judgement."""
+        return any(room >= want.count for _, room in self._rooms(want, self.awaited))
 
     def priority_of(self, demand: Demand) -> Priority:
         return self.priorities.get(demand.priority_class, Priority())
@@ -71,6 +97,15 @@ class Snapshot:
     def lacking(self, node: Node, requests: Amounts, demand: Demand) -> list[str]:
         return [name for name, amount in requests.items() if amount > self.room(node, name, demand)]
 
+    def _rooms(self, want: Want, kept: set[SpotKey]) -> Iterator[tuple[SpotKey, int]]:
+        for name, resource in want.spots - kept:
+            if node := self._working_nodes.get(name):
+                yield (name, resource), self._room(node, resource, want.priority, self._claimed)
+
+    @cached_property
+    def _working_nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.gpu_nodes if not node.trouble}
+
     def _room(self, node: Node, resource: str, priority: Priority, claimed: Usage) -> int:
         room = node.capacity(resource)
         if self.coverage != "none":
@@ -83,7 +118,12 @@ class Snapshot:
     def _planned(self) -> list[list[Node]]:
         enough = len(self.claims) + 1
         return [
-            list(islice(planned_nodes(pool, number, self.running_nodes), pool.max_nodes or enough))
+            list(
+                islice(
+                    planned_nodes(pool, number, self.running_nodes, self.former_nodes),
+                    pool.max_nodes or enough,
+                )
+            )
             for number, pool in enumerate(self.pools)
         ]
 

@@ -19,6 +19,14 @@ _LEAVING = (
     "node.cloudprovider.kubernetes.io/shutdown",
     "node.kubernetes.io/out-of-service",
 )
+_STARTING = (
+    "karpenter.sh/unregistered",
+    "readiness.k8s.io/",
+    "startup-taint.cluster-autoscaler.kubernetes.io/",
+    "node.cilium.io/agent-not-ready",
+    "ebs.csi.aws.com/agent-not-ready",
+    "node.cloudprovider.kubernetes.io/uninitialized",
+)
 _UNWELL = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
 
 
@@ -37,8 +45,12 @@ class Taint:
         return self.repels and self.key.startswith(_LEAVING)
 
     @property
+    def means_starting(self) -> bool:
+        return self.repels and self.key.startswith(_STARTING)
+
+    @property
     def is_lifecycle(self) -> bool:
-        return self.key.startswith(_LEAVING + _UNWELL)
+        return self.key.startswith(_LEAVING + _STARTING + _UNWELL)
 
     def __str__(self) -> str:
         return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"

@@ -1,8 +1,9 @@
 """Edits to a pod spec's tolerations, in place."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.taints import Toleration
 
@@ -11,6 +12,13 @@ def tolerate(spec: dict[str, Any], tolerations: Iterable[Toleration]) -> None:
     own = spec.get("tolerations") or []
     present = set(map(Toleration.from_manifest, own))
     spec["tolerations"] = own + [item.to_manifest() for item in tolerations if item not in present]
+
+
+def close_reservations(
+    spec: dict[str, Any], apart_from: Collection[str], config: GpuConfig, nodes: Sequence[Node] | None
+) -> None:
+    if others := [each.toleration for each in config.reservations if each.name not in apart_from]:
+        withdraw(spec, lambda toleration: any(map(toleration.overlaps, others)), nodes)
 
 
 def withdraw(

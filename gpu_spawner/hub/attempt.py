@@ -31,6 +31,8 @@ class Attempt:
     start_timeout: float | None = None
     """The site's, if the hub's has been lengthened."""
     overrides: dict[str, Any] = field(default_factory=dict)
+    has_pod: bool = False
+    """Whether a GPU pod has been created."""
     is_cancelled: bool = False
     is_over: bool = False
     news: list[dict[str, Any]] = field(default_factory=list)

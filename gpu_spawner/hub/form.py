@@ -100,7 +100,7 @@ class GpuForm(ReversibleOverrides):
             await self.gpu_offers(),
             self.gpu_allowance(is_new=True),
             broker.config,
-            time.monotonic() < broker.quota_met_at + _QUOTA_SECONDS,
+            time.monotonic() < broker.line.quota_met_at + _QUOTA_SECONDS,
             script and f"{script}?v={__version__}",
             refresh,
         )

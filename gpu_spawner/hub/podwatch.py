@@ -44,6 +44,10 @@ class PodWatch:
         is_ready = all(each["ready"] for each in pod["status"].get("containerStatuses") or [{"ready": False}])
         return self.timed_out() if time.monotonic() >= self._deadline and not is_ready else None
 
+    @property
+    def seconds_to_spare(self) -> float:
+        return min(10, max(0.3, self._last_moment - time.monotonic()))
+
     def timed_out(self) -> Refusal:
         cause = f"Your server did not start within {duration(time.monotonic() - self._began)}."
         return Refusal("timed_out", f"{cause} The last news: {self._latest.text}" if self._latest else cause)
@@ -56,12 +60,9 @@ class PodWatch:
             and attempt.placed_by
             and (not self.has_seen_pod or is_placed > self.is_placed)
         ):
-            if is_placed:
-                deadline = now + attempt.start_timeout
-            elif startup := attempt.placed_by.startup_seconds:
-                deadline = max(now + startup + attempt.start_timeout, attempt.wait_until or 0)
-            else:
-                deadline = max(now + min(10, attempt.start_timeout), attempt.wait_until or 0)
+            deadline = now + attempt.start_timeout
+            if not is_placed:
+                deadline = max(deadline + attempt.placed_by.startup_seconds, attempt.wait_until or 0)
             self._deadline = min(deadline, self._last_moment)
         self.has_seen_pod, self.is_placed = True, is_placed
 

@@ -111,7 +111,7 @@ def render_selector(
         default_model=default_model,
         default_count=default_count,
         limit=allowance.summary(),
-        max_wait=duration(config.max_wait) if config.max_waiting else None,
+        max_wait=duration(config.max_wait) if config.max_waiting or config.pod.scheduler else None,
         choices=choices,
         is_scarce=is_quota_tight
         or any(each.free is None or each.most < each.most_by_waiting for each in choices),

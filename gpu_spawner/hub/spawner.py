@@ -6,6 +6,7 @@ import time
 from contextlib import aclosing, suppress
 from typing import Any
 
+from aiohttp import ClientError
 from jupyterhub.utils import maybe_future
 from kubernetes_asyncio.client import ApiException
 
@@ -23,6 +24,7 @@ from gpu_spawner.core.placement import (
 )
 from gpu_spawner.core.pods import read_demand
 from gpu_spawner.core.servers import Server
+from gpu_spawner.core.tolerations import close_reservations
 from gpu_spawner.core.verdicts import Refusal, Verdict
 from gpu_spawner.hub.attempt import Attempt
 from gpu_spawner.hub.judging import GpuJudging
@@ -30,6 +32,8 @@ from gpu_spawner.hub.manifests import to_manifest, write_back
 from gpu_spawner.hub.podwatch import PodWatch
 from gpu_spawner.hub.progress import CANCELLED, POLL_SECONDS
 from gpu_spawner.hub.rehearsal import ModelKeys
+
+_QUOTA_AWAITED = Explanation("The hub's quota of GPUs is used up, or kept for those waiting in line.", "")
 
 
 class GPUSpawner(GpuJudging):
@@ -43,7 +47,7 @@ class GPUSpawner(GpuJudging):
         await super().load_user_options()
         if self.gpu_attempt.grant:
             self._apply_gpu_overrides(self.gpu_attempt.model_keys)
-            self._override()
+        self._override()
 
     async def get_pod_manifest(self) -> Any:
         pod = await super().get_pod_manifest()
@@ -74,6 +78,12 @@ class GPUSpawner(GpuJudging):
             manifest["metadata"]["annotations"][GROUPS_ANNOTATION] = json.dumps(groups)
         elif not verdict and not may_use_unmanaged_gpu(manifest):
             manifest = place_on_cpu(manifest, config, broker.nodes)
+        elif not verdict and (config.limits or config.reservations):
+            allowance = self.gpu_allowance()
+            close_reservations(manifest["spec"], allowance.reservations, config, broker.nodes)
+            # A ResourceClaim may be for another kind of device.
+            if allowance.has_no_gpus and not manifest["spec"].get("resourceClaims"):
+                verdict = Refusal("limit", allowance.why_not(1) or "")
         write_back(pod, manifest)
         return manifest, verdict
 
@@ -94,37 +104,48 @@ class GPUSpawner(GpuJudging):
             broker.count(attempt.id, Server(self.user.name, self.name, count, demand))
         elif refusal := confirm(verdict, demand, broker.snapshot()):
             await self._refuse(refusal)
+        quota = self.namespace, verdict.resource
+        # Whether or not it would fit: what is free of the quota is for those who came earlier.
+        rejection = _QUOTA_AWAITED if broker.line.ahead_for_quota(attempt.ticket, quota) else None
         while True:
+            if rejection:
+                await self._wait_for_quota(pod, quota, rejection)
             try:
-                return await super()._make_create_pod_request(pod, request_timeout)
+                attempt.has_pod = await super()._make_create_pod_request(pod, request_timeout)
+                return attempt.has_pod
             except ApiException as error:
                 if not (rejection := _rejection(error)):
                     raise
             if "status unknown for quota" in rejection.raw:  # a new quota that is still being counted
                 return False
-            await self._wait_for_quota(pod, rejection)
 
-    async def _wait_for_quota(self, pod: Any, rejection: Explanation) -> None:
-        attempt = self.gpu_attempt
+    async def _wait_for_quota(self, pod: Any, quota: object, rejection: Explanation) -> None:
+        attempt, broker = self.gpu_attempt, self._broker
         if rejection.outlook == "hopeless":
             await self._refuse(Refusal("pod_failed", rejection.text))
-        self._broker.slow.discard(attempt.id)
-        self._broker.quota_met_at = time.monotonic()
+        broker.slow.discard(attempt.id)
+        broker.line.quota_met_at = time.monotonic()
+        if not attempt.ticket:  # a profile's own request
+            await self._refuse(Refusal("quota", rejection.text))
         if refusal := self._cannot_wait(Refusal("quota", rejection.text)):
             await self._refuse(refusal)
-        assert attempt.ticket
+        attempt.ticket.quota = quota
         async with aclosing(self._turns_in_line(rejection.sentence, rejection.raw)) as turns:
-            async for snapshot in turns:
-                if attempt.ticket.holds.isdisjoint(snapshot.awaited):
-                    # A dry run, because KubeSpawner logs the whole pod each time that it is rejected.
-                    with suppress(ApiException, OSError):
-                        seconds = self.k8s_api_request_timeout
-                        await asyncio.wait_for(
-                            self.api.create_namespaced_pod(self.namespace, pod, dry_run="All"), seconds
-                        )
-                        break
-                    await asyncio.sleep(1)
-        self._broker.slow.add(attempt.id)
+            async for _ in turns:
+                if not broker.line.ahead_for_quota(attempt.ticket, quota) and await self._would_be_created(
+                    pod
+                ):
+                    break
+        broker.slow.add(attempt.id)
+
+    async def _would_be_created(self, pod: Any) -> bool:
+        """A dry run, because KubeSpawner logs the whole pod each time that it is rejected."""
+        with suppress(ApiException, ClientError, OSError):
+            async with asyncio.timeout(self.k8s_api_request_timeout):
+                await self.api.create_namespaced_pod(self.namespace, pod, dry_run="All")
+                return True
+        await asyncio.sleep(1)
+        return False
 
     def start(self) -> "asyncio.Future[Any]":
         watch = PodWatch(self.gpu_attempt, self.start_timeout, self._cancel_url)
@@ -134,10 +155,11 @@ class GPUSpawner(GpuJudging):
         return watching
 
     async def _see_through(self, starting: "asyncio.Future[Any]", watch: PodWatch) -> Any:
-        attempt, refusal, pod = self.gpu_attempt, None, None
+        attempt, refusal = self.gpu_attempt, None
         try:
             while not refusal and not (await asyncio.wait([starting], timeout=POLL_SECONDS))[0]:
-                if attempt.placed_by:
+                # Until then KubeSpawner may delete the pod and create it anew, after a slow answer.
+                if attempt.has_pod:
                     pod = self._own_pod()
                     events = self.event_reflector.resources.values() if self.event_reflector else ()
                     refusal = CANCELLED if pod and attempt.is_cancelled else watch.look(pod, events)
@@ -148,9 +170,10 @@ class GPUSpawner(GpuJudging):
                     return starting.result()
                 refusal = watch.timed_out()
             starting.cancel()
-            # KubeSpawner takes a pod that the kubelet rejected for a stopped server, and would leave it.
-            if pod and pod["status"]["phase"] != "Pending":
-                await self.stop(now=True)
+            # Not left to the hub: its progress route has no answer while it cleans up, and KubeSpawner
+            # takes a pod that the kubelet rejected for a stopped server, and would leave it.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.stop(now=True), watch.seconds_to_spare)
             await self._refuse(refusal)
         finally:
             attempt.is_over = True

@@ -53,6 +53,8 @@ class Cluster:
                 self.namespace = chosen["context"].get("namespace") or "default"
             else:
                 raise ClusterError(f"no kubeconfig at {path}: set KUBECONFIG, or use --kubeconfig")
+        except ClusterError:
+            raise
         except (config.ConfigException, yaml.YAMLError, OSError, ValueError, TypeError) as error:
             raise ClusterError(f"cannot use the kubeconfig {path}: {error}") from None
         settings.retries = 0

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.nodes import GPU, a100, t4
 from tests.support.world import World, job, user_pod
 
@@ -31,5 +33,28 @@ def test_a_cordoned_node_stays_the_waiters():
     cordoned["spec"]["unschedulable"] = True
     world = World(cordoned)
     world.queue(model="a100")
-    assert world.snapshot.awaited == {("a100", GPU)}
+    assert world.snapshot.line[0].spots == {("a100", GPU)}
     assert world.ask(model="a100").reason == "out_of_service"
+
+
+def test_a_waiter_keeps_only_the_nodes_closest_to_fitting():
+    busy = {"a": 3, "b": 1, "c": 2, "d": 1, "e": 2, "f": 3, "g": 3}
+    world = World(*(a100(name) for name in busy), *(job(name, {GPU: n}, name) for name, n in busy.items()))
+    world.queue(count=4)
+    assert world.reach(world.ask(count=1)) == ["a", "e", "f", "g"]
+    world.queue(count=4)
+    assert world.reach(world.ask(count=1)) == ["g"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message", "free"),
+    [
+        ({}, "0/1 nodes are available: pod has unbound immediate PersistentVolumeClaims.", 0),
+        ({}, "0/1 nodes are available: 1 node(s) didn't match PersistentVolume's node affinity.", 1),
+        ({"schedulerName": "yunikorn"}, "", 1),
+    ],
+)
+def test_a_pod_that_cannot_take_a_free_gpu_does_not_claim_it(spec, message, free):
+    pending = job(None, {GPU: 1}, **spec) | {"status": {"conditions": [{"message": message}]}}
+    pending["metadata"]["annotations"] = {"gpu-spawner/claim": "a"}
+    assert World(t4(), pending).free == free

@@ -44,6 +44,13 @@ POOL = grant(startup_seconds=900)
         ([(ZONE[0], f"{ZONE[1]} 1 Insufficient nvidia.com/gpu")], grant(), "not in the zone", False),
         ([NO_NODE, NO_GROUP], POOL, "knows no kind of machine", True),
         ([NO_NODE, NO_POOL], POOL, "knows no kind of machine", True),
+        (
+            [NO_NODE, (NO_GROUP[0], "2 pod has unbound immediate PersistentVolumeClaims")],
+            POOL,
+            "storage",
+            False,
+        ),
+        ([(ZONE[0], f"{ZONE[1]} 1 node(s) were unschedulable")], grant(), "No working machine", False),
         ([FULL, NO_GROUP], POOL, "knows no kind of machine", False),
         ([NO_NODE, COMING, NO_GROUP], POOL, "knows no kind of machine", False),
         ([NO_NODE, AT_MAXIMUM], POOL, "as many machines as it may", False),

@@ -54,6 +54,17 @@ def test_a_node_on_its_way_still_counts_as_capacity_and_a_cordoned_one_does_not(
     assert counts(world(cordoned, starting)) == [("A100-SXM4-40GB", 4, 4, 4)]
 
 
+def test_a_node_with_a_start_up_taint_is_on_its_way():
+    starting = a100(labels=LABELS, taints=["node.cilium.io/agent-not-ready:NoSchedule"])
+    assert world(starting, max_nodes=1).ask(count=1).starts_machine
+
+
+def test_a_pool_keeps_its_nodes_model_when_it_has_none():
+    empty = world()
+    empty.snapshot = replace(empty.snapshot, former_nodes=world(a100(labels=LABELS)).snapshot.nodes)
+    assert empty.ask(model="A100-SXM4-40GB").starts_machine
+
+
 def test_max_nodes_bounds_the_claims():
     bounded, endless = world(), world(max_nodes=None)
     assert [isinstance(bounded.take(count=n), Grant) for n in (3, 3, 2, 1, 1, 1)] == [1, 1, 0, 1, 1, 0]

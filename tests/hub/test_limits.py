@@ -24,6 +24,8 @@ c.KubeSpawner.profile_list = [
 def add_gpus(spawner, pod):
     if spawner.name == "hooked":
         pod.spec.containers[0].resources.limits = {{"{GPU}": "3"}}
+    if spawner.name == "fraction":
+        pod.metadata.annotations["gpu-fraction"] = "0.5"
     return pod
 
 c.KubeSpawner.modify_pod_hook = add_gpus
@@ -47,6 +49,7 @@ def test_a_limit_holds_on_every_way_in(hub, cluster):
     assert [(o["model"], o["max_count"]) for o in hub.offers(user.token)] == [("V100-SXM2-16GB", 2)]
     assert [o["max_count"] for o in hub.offers()] == [4, 4]
     assert "A100" not in user.form()
+    assert "You may not use GPUs" in hub.user(groups=["guests"]).named("fraction").refusal({})
 
 
 def test_of_eight_servers_started_at_once_two_get_gpus_whoever_asks(hub, cluster):

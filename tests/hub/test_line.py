@@ -103,18 +103,19 @@ def test_fifty_users_ask_for_four_gpus_at_once(hub, cluster):
 
 
 def test_a_quota_is_explained_and_can_be_waited_for_in_order(hub, cluster):
-    cluster.add(a100())
-    cluster.set_quota(**{f"requests.{GPU}": "1"})
+    cluster.add(a100(), t4())
+    cluster.set_quota(**{f"requests.{GPU}": "2"})
     hub.catch_up()
     holder, first, second = hub.user(), hub.user().log_in(), hub.user()
-    assert "more than the hub's whole quota of GPUs" in holder.refusal({"gpu_count": 2, "gpu_wait": True})
-    holder.start({"gpu_count": 1})
-    refusal = first.refusal({"gpu_count": 1})
+    assert "more than the hub's whole quota of GPUs" in holder.refusal({"gpu_count": 3, "gpu_wait": True})
+    holder.start({"gpu_model": "a100"})
+    refusal = first.refusal({"gpu_count": 2})
     assert refusal.startswith("The hub's quota of GPUs is used up by other servers. (Kubernetes says: pods")
     assert not re.search(r'id="gpu-wait-part"\s+hidden', first.form())
 
-    assert "exceeded quota" in first.wait(1, gpu_count=1)["html_message"]
-    second.wait(2, gpu_count=1)
+    assert "exceeded quota" in first.wait(1, gpu_count=2)["html_message"]
+    assert "kept for those waiting in line" in second.refusal({"gpu_model": "t4"})
+    second.wait(2, gpu_model="t4")
     holder.stop()
     assert first.outcome() is None
     second.hear("number 1 in line")

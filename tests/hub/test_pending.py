@@ -5,7 +5,7 @@ import pytest
 from gpu_spawner.sandbox.api import path_of
 from gpu_spawner.sandbox.objects import event, node
 from tests.support.cluster import eventually
-from tests.support.hub import race
+from tests.support.hub import at_once
 from tests.support.nodes import GPU, t4
 
 CONFIG = """
@@ -19,6 +19,18 @@ c.KubeSpawner.profile_list = [
         "zoned": {"volumes": [{"name": "home", "persistentVolumeClaim": {"claimName": "home"}}]},
     }.items()
 ]
+
+import asyncio
+from kubernetes_asyncio.client import CoreV1Api
+
+async def create(api, namespace, pod, create=CoreV1Api.create_namespaced_pod, slow={"jupyter-slow"}):
+    created = await create(api, namespace, pod)
+    if pod.metadata.name in slow:
+        slow.clear()
+        await asyncio.sleep(60)
+    return created
+
+CoreV1Api.create_namespaced_pod = create
 c.GPUSpawner.gpu_config = {"watch": "namespace"}
 gpu_spawner.configure(c)
 """
@@ -71,6 +83,10 @@ def test_a_pod_that_is_deleted_or_never_accepted_fails_at_once(hub, cluster, gpu
     assert 'RuntimeClass "missing" not found' in user.refusal({"gpu_count": 1, "profile": "no-runtime"})
 
 
+def test_a_pod_that_kubespawner_creates_anew_after_a_slow_answer_starts(hub, gpu):
+    assert hub.user("slow").start({"gpu_count": 1})
+
+
 def test_storage_in_a_zone_without_the_gpu_fails_at_once(hub, cluster, gpu):
     size = {"storage": "1Gi"}
     west = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["west"]}]}
@@ -103,8 +119,10 @@ def test_gpus_taken_unseen_end_in_a_refusal_not_a_timeout_unless_the_user_waits(
     assert patient.ask({"gpu_count": 1, "profile": "hasty", "gpu_wait": True}) is None
     assert "Insufficient nvidia.com/gpu" in patient.hear("in use, so it waits")["html_message"]
 
-    for outcome in race([hub.user() for _ in range(6)], {"gpu_count": 1, "profile": "hasty"}):
-        assert outcome.startswith("Your server did not start within")
+    users = [hub.user() for _ in range(6)]
+    at_once(lambda user: user.ask({"gpu_count": 1, "profile": "hasty"}), users)
+    for user in users:
+        assert user.outcome(times_out=True).startswith("Your server did not start within")
     assert "consecutive" not in hub.log
     assert list(cluster.user_pods()) == [patient.name]
     cluster.api.delete(job)

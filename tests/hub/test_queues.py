@@ -10,8 +10,13 @@ from tests.support.nodes import GPU, t4
 
 YUNIKORN = """
 c.KubeSpawner.start_timeout = 3
+c.JupyterHub.active_server_limit = 6
+c.KubeSpawner.profile_list = [
+    {"display_name": "Plain"},
+    {"display_name": "Own", "kubespawner_override": {"extra_resource_limits": {"nvidia.com/gpu": 1}}},
+]
 c.GPUSpawner.gpu_config = {
-    "max_waiting": 2,
+    "max_waiting": 0,
     "pod": {"scheduler": {"kind": "yunikorn", "queue": "root.all", "group_queues": {"lab": "root.lab"}}},
 }
 gpu_spawner.configure(c)
@@ -48,11 +53,15 @@ def test_pods_wait_in_yunikorns_queues_beyond_start_timeout(sandbox, cluster):
                 "yunikorn",
                 queue,
             )
+        own = hub.user()
+        assert own.ask({"profile": "own"}) is None
+        assert pod_of(own)["spec"]["schedulerName"] == "yunikorn"
         assert "Too many servers are waiting" in late.refusal({"gpu_count": 1, "gpu_wait": True})
 
         cluster.api.create(event(pod_of(other), "TaskRejected", "queue root.all does not exist", "yunikorn"))
         assert other.outcome().startswith("The queue rejected your server")
         time.sleep(4)
+        assert own.pod
         cluster.api.delete(job)
         binding = {"metadata": {"name": member.pod["metadata"]["name"]}, "target": {"name": "t4"}}
         cluster.api.post(f"{path_of(pod_of(member))}/binding", binding)

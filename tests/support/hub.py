@@ -150,11 +150,16 @@ class User:
         assert response.status_code in (201, 202, 400, 409), response.text
         return None if response.ok else response.json()["message"]
 
-    def outcome(self):
+    def outcome(self, times_out=False):
         """None once the server is ready, or why it did not start."""
-        progress = self.hub.api("GET", f"{self._path}/progress")
-        assert progress.ok, progress.text
-        lines = progress.text.splitlines()
+
+        def read():
+            progress = self.hub.api("GET", f"{self._path}/progress")
+            # While the hub removes the pod of a server that timed out, it answers that nothing is starting.
+            assert progress.ok, progress.text
+            return progress.text.splitlines()
+
+        lines = eventually(read) if times_out else read()
         last = json.loads([line for line in lines if line.startswith("data:")][-1].removeprefix("data:"))
         return None if last.get("ready") else last["message"].removeprefix("Spawn failed: ")
 

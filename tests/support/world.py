@@ -71,9 +71,9 @@ class World:
         return verdict
 
     def queue(self, **options):
-        what, holds = awaits(_request(options), self.drafts, self.snapshot, self.config, self.allowance)
-        self.snapshot = replace(self.snapshot, line=[*self.snapshot.line, holds])
-        return what
+        want = awaits(_request(options), self.drafts, self.snapshot, self.config, self.allowance)
+        self.snapshot = replace(self.snapshot, line=[*self.snapshot.line, want])
+        return want.what
 
 
 def _request(options):
