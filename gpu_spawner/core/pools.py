@@ -9,7 +9,9 @@ from gpu_spawner.core.nodes import SIMULATED_LABEL, Node
 from gpu_spawner.core.policy import Pool
 
 
-def planned_nodes(pool: Pool, number: int, nodes: Sequence[Node], former: Sequence[Node]) -> Iterator[Node]:
+def planned_nodes(
+    pool: Pool, number: int, nodes: Sequence[Node], former: Sequence[Node] = ()
+) -> Iterator[Node]:
     """Those that the pool can still start. Endless, if it has no `max_nodes`."""
     # A node that has no GPUs yet is taken for one of these on its way.
     running = [node for node in nodes if pool.has(node.labels) and not node.may_be_starting]
