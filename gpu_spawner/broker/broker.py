@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from gpu_spawner.broker.activity import Activity
+from gpu_spawner.broker.devices import PublishedDevices
 from gpu_spawner.broker.line import Line, Ticket
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.nodes import Node, read_node
@@ -51,6 +52,7 @@ class Broker:
         self.server_listeners: list[Callable[[str, Server | None], None]] = []
         """Each is given a pod's uid, and what it is now."""
         self._node_changes = 0
+        self._published: list[Node] | None = None
         self._former_nodes: dict[object, Node] = {}
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
@@ -98,12 +100,16 @@ class Broker:
             log,
             self._server_changed,
         )
+        self._devices = PublishedDevices(apis("CustomObjectsApi"), everywhere, log, self._nodes_changed)
         self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes, self._servers]
+        self._informers += self._devices.informers
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
 
     @property
     def nodes(self) -> list[Node] | None:
-        return list(self._nodes.records.values()) if self._nodes.has_listed else None
+        if self._published is None and self._nodes.has_listed:
+            self._published = self._devices.add_to(self._nodes.records.values())
+        return self._published
 
     @property
     def has_counted_servers(self) -> bool:
@@ -118,7 +124,7 @@ class Broker:
         coverage: Coverage = "none"
         claims = [*self._unplaced.values(), *self._claims.values()]
         if self._nodes.is_live and self._pods.is_live:
-            coverage = "all" if self.config.watch == "cluster" else "some"
+            coverage = "all" if self.config.watch == "cluster" and self._devices.is_counted else "some"
         elif self.config.pools and not self._nodes.has_listed and self._servers.is_live:
             # All of a pool's machines then count as yet to start, and every server as a claim on them.
             coverage, claims = "some", [server.demand for server in self._all_servers() if server.demand]
@@ -197,11 +203,14 @@ class Broker:
             self.activity.forget(old.claim_id)
 
     def _node_changed(self, key: str, old: Node | None, new: Node | None) -> None:
-        if any(node and node.has_gpus for node in (old, new)):
-            self._node_changes += 1
-            if old and old.supplies:
-                self._former_nodes |= {pool.pin: old for pool in self.config.pools if pool.has(old.labels)}
-            self._note_change()
+        if old and old.supplies:
+            self._former_nodes |= {pool.pin: old for pool in self.config.pools if pool.has(old.labels)}
+        self._nodes_changed()
+
+    def _nodes_changed(self) -> None:
+        self._published = None
+        self._node_changes += 1
+        self._note_change()
 
     def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:
         self._note_change()

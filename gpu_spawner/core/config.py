@@ -162,7 +162,9 @@ def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
             if earlier.name == reservation.name or earlier.toleration.overlaps(toleration):
                 yield place, f"it has the name or the taint of the earlier reservation {earlier.name}"
     for index, pool in enumerate(config.pools):
-        if not hardware.is_gpu_resource(pool.resource, config.resources):
+        if hardware.is_dra_resource(pool.resource):
+            yield ("pools", index, "resource"), "a pool's GPUs cannot come by DRA"
+        elif not hardware.is_gpu_resource(pool.resource, config.resources):
             yield ("pools", index, "resource"), "not a vendor's GPU resource: list it under `resources`"
         if any(
             earlier.pin == pool.pin and earlier.resource == pool.resource for earlier in config.pools[:index]

@@ -33,6 +33,8 @@ class Gpu:
     mig_profile: str | None
     sharing: Sharing | None
     memory_gb: int | None
+    selector: str | None = None
+    """In CEL, for a kind that comes by DRA."""
 
     @property
     def mode(self) -> Mode:

@@ -5,6 +5,7 @@ from typing import Any
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.dra import DeviceKey, Slice, publish, read_allocation, read_slice
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Pod, read_pod
 from gpu_spawner.core.snapshot import Coverage, Snapshot
@@ -32,6 +33,8 @@ def read_snapshot(
     """An object that appears twice, as in dumps that were joined, counts once."""
     nodes: dict[str, Node] = {}
     pods: dict[object, Pod | None] = {}
+    slices: dict[str, Slice | None] = {}
+    allocations: list[frozenset[DeviceKey] | None] = []
     classes: list[PriorityClass] = []
     for position, (kind, manifest) in enumerate(objects, 1):
         name = f"number {position}"
@@ -42,6 +45,10 @@ def read_snapshot(
                 nodes[name] = read_node(manifest, config.resources)
             elif kind == "pod":
                 pods[metadata.get("namespace"), name] = read_pod(manifest)
+            elif kind == "resourceslice":
+                slices[name] = read_slice(manifest)
+            elif kind == "resourceclaim":
+                allocations.append(read_allocation(manifest))
             elif kind == "priorityclass":
                 classes.append(read_priority_class(manifest))
         except KeyError as error:
@@ -52,7 +59,7 @@ def read_snapshot(
             raise InputError(f"{kind} {name}: a field is not of the type that Kubernetes gives it") from None
     counted = [pod for pod in pods.values() if pod]
     return Snapshot(
-        nodes=list(nodes.values()),
+        nodes=publish(nodes.values(), filter(None, slices.values()), filter(None, allocations)),
         usage=Usage(counted),
         claims=[pod.waiting for pod in counted if pod.waiting],
         priorities={pod.priority_class: pod.priority for pod in counted if pod.priority_class}

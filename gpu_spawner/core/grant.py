@@ -9,6 +9,8 @@ from gpu_spawner.core.taints import Toleration
 
 GPU_LABEL = "gpu-spawner/gpu"
 GRANT_ANNOTATION = "gpu-spawner/grant"
+DRA_CLAIM = "gpu-spawner"
+"""What a pod calls the ResourceClaim that holds its grant."""
 CLAIM_ANNOTATION = "gpu-spawner/claim"
 GROUPS_ANNOTATION = "gpu-spawner/groups"
 

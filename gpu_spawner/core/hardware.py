@@ -11,13 +11,19 @@ _RESOURCES = re.compile(
     r"nvidia\.com/(gpu|mig-[\w.-]+?)(\.shared)?"
     r"|amd\.com/(gpu|[a-z]px_nps\d)"
     r"|gpu\.intel\.com/(i915|xe)"
+    r"|(gpu|mig)\.nvidia\.com/[a-z0-9.-]*"  # our own names for devices that come by DRA
 )
 # Ways to ask for a GPU that this package does not manage: HAMi, Volcano, vGPU, unlisted site names.
 _OTHER_GPU_RESOURCES = re.compile(
     r".*gpu.*|nvidia\.com/(.*[^a-z])?((g?[abh]|[klptv]|ad|tu)\d|rtx|tesla|quadro|geforce|grid).*",
     re.IGNORECASE,
 )
-_DOMAINS = {"nvidia.com": "NVIDIA", "amd.com": "AMD", "gpu.intel.com": "Intel"}
+_DRA_CLASSES = ("gpu.nvidia.com", "mig.nvidia.com")
+_DOMAINS = {
+    **dict.fromkeys(("nvidia.com", *_DRA_CLASSES), "NVIDIA"),
+    "amd.com": "AMD",
+    "gpu.intel.com": "Intel",
+}
 _USUAL_TAINT_KEYS = {"NVIDIA": "nvidia.com/gpu", "AMD": "amd.com/gpu"}
 _AKS_GPU_TAINT = ("sku", "gpu")
 
@@ -78,6 +84,10 @@ _NOMINAL_GB = (1, 2, 3, 4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 64, 80, 94,
 
 def is_gpu_resource(name: str, site_resources: Collection[str]) -> bool:
     return bool(_RESOURCES.fullmatch(name)) or name.removesuffix(".shared") in site_resources
+
+
+def is_dra_resource(name: str) -> bool:
+    return name.partition("/")[0] in _DRA_CLASSES
 
 
 def count_gpus(requests: Mapping[str, int], site_resources: Collection[str]) -> int:

@@ -40,6 +40,10 @@ class Node:
     trouble: str | None
     """Why nobody can have this node's GPUs, worded to follow "the node"."""
     may_be_starting: bool = False
+    ailment: str | None = None
+    """The trouble of the node itself, whatever its GPUs."""
+    also_published: frozenset[str] = frozenset()
+    """Kinds that DRA could hand out here, but must not: the device plugin has the same cards."""
     planned_by: Pool | None = None
     """Set for a machine that a pool can start. Then only the pool's own labels and resource are known."""
 
@@ -61,28 +65,31 @@ def read_node(manifest: Mapping[str, Any], site_resources: Mapping[str, str]) ->
 
     capacity = parse_amounts(status.get("capacity"))
     installed = any(n > 0 and hardware.is_gpu_resource(key, site_resources) for key, n in capacity.items())
-    if not (supplies or installed or is_labelled_as_gpu_node(labels)):
-        return Node(name, {}, taints, {}, (), has_gpus=False, trouble=None)
-
     ready = any(
         condition.get("type") == "Ready" and _text(condition.get("status")).lower() == "true"
         for condition in status.get("conditions") or ()
     )
-    trouble, may_be_starting = None, False
+    ailment, may_be_starting = None, False
     if metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in taints):
-        trouble = "is leaving the cluster"
+        ailment = "is leaving the cluster"
     elif spec.get("unschedulable"):
-        trouble = "is cordoned"
+        ailment = "is cordoned"
     elif any(taint.means_starting for taint in taints):
-        trouble, may_be_starting = "is still starting", True
+        ailment, may_be_starting = "is still starting", True
     elif not ready:
-        trouble, may_be_starting = "is not ready", not supplies
+        ailment, may_be_starting = "is not ready", not supplies
+
+    has_gpus = bool(supplies or installed or is_labelled_as_gpu_node(labels))
+    if ailment or not has_gpus:
+        trouble = ailment if has_gpus else None
     elif labels.get("nvidia.com/gpu.product", "").endswith("-MIG-INVALID"):
         trouble, supplies = "has a MIG layout that the device plugin rejects (MIG-INVALID)", ()
     elif not supplies:
         trouble = "has no healthy GPU" if installed else "advertises no GPU resource that is known here"
         may_be_starting = not installed
-    return Node(name, labels, taints, allocatable, supplies, True, trouble, may_be_starting)
+    else:
+        trouble = None
+    return Node(name, labels, taints, allocatable, supplies, has_gpus, trouble, may_be_starting, ailment)
 
 
 def is_labelled_as_gpu_node(labels: Mapping[str, str]) -> bool:

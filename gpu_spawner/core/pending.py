@@ -44,7 +44,7 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
      "The cloud could not start a machine, and the autoscaler will try again."),
     ("FailedScheduling", rf"(?=.*insufficient).*({WRONG_ZONE})", "full",
      "The free GPUs are not in the zone of your storage, so your server waits for another."),
-    ("FailedScheduling", r"insufficient \S+/", "full",
+    ("FailedScheduling", r"insufficient \S+/|cannot allocate all claims", "full",
      "The GPUs that suit your server are in use, so it waits."),
     ("FailedScheduling", r"insufficient|too many pods", "full",
      "The machines that have your GPU are short of CPU or memory, so your server waits."),
@@ -53,6 +53,8 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
     ("FailedScheduling", WRONG_ZONE, "hopeless",
      "Your storage is in a zone that has no such GPU: choose another model, or ask your admin."),
     ("FailedScheduling", r"persistentvolumeclaim|volumebinding", "passes", _NO_STORAGE),
+    ("FailedScheduling", r"device ?class \S+ does not exist", "hopeless",
+     "The cluster lacks the DeviceClass of NVIDIA's DRA driver: tell your admin."),
     ("FailedScheduling", "", "passes", "No machine that suits your server is ready at the moment."),
     # Kueue's gate, and YuniKorn's events.
     ("SchedulingGated|Scheduling|PodUnschedulable|Informational", "", "passes", _IN_QUEUE),
@@ -75,6 +77,8 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
      "The machine could not hand the GPU to your server, and will try again."),
     ("FailedCreatePodSandBox", r"no runtime for|runtime handler", "passes",
      "The machine's GPU runtime is not installed yet, and it will try again."),
+    ("FailedPrepareDynamicResources", "", "passes",
+     "The machine could not prepare the GPU for your server, and will try again."),
     ("FailedAttachVolume|FailedMount", "", "passes", "Your storage is not attached to the machine yet."),
     ("UnexpectedAdmissionError", "", "hopeless",
      "The machine could not hand over the GPU, which may be faulty: try again, or tell your admin."),
@@ -154,7 +158,7 @@ def explain_rejection(message: str) -> Explanation:
         return Explanation("Kubernetes rejected your server's pod: tell your admin.", raw, "hopeless")
     asked, hard = (dict(re.findall(r"([^,=]+)=([^,]+)", part)) for part in found.groups())
     what = listing(
-        "GPUs" if may_be_gpu_resource(name) or "mig-" in name else name.split(".")[-1] for name in asked
+        "GPUs" if may_be_gpu_resource(name) or "mig" in name else name.split(".")[-1] for name in asked
     )
     if any(parse_quantity(amount) > parse_quantity(hard.get(name, amount)) for name, amount in asked.items()):
         return Explanation(f"Your server needs more than the hub's whole quota of {what}.", raw, "hopeless")

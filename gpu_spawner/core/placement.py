@@ -7,7 +7,8 @@ from typing import Any
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.grant import CLAIM_ANNOTATION, GPU_LABEL, GRANT_ANNOTATION, Grant
+from gpu_spawner.core.dra_claims import claim_source, needs_claim
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, DRA_CLAIM, GPU_LABEL, GRANT_ANNOTATION, Grant
 from gpu_spawner.core.nodes import (
     GPU_NODE_LABELS,
     GPU_PRESENT_LABEL,
@@ -83,7 +84,7 @@ def place_on_gpu(
     pod: Manifest, grant: Grant, config: GpuConfig, claim_id: str, nodes: Sequence[Node] | None = None
 ) -> Manifest:
     """A pod that is about to be created: with its claim, and in its queue."""
-    pod = apply_grant(pod, grant, config, nodes, "notebook")
+    pod = apply_grant(pod, grant, config, nodes, "notebook", claim_id)
     metadata = pod["metadata"]
     metadata["annotations"][CLAIM_ANNOTATION] = claim_id
     if scheduler := config.pod.scheduler:
@@ -93,17 +94,27 @@ def place_on_gpu(
 
 
 def apply_grant(
-    pod: Manifest, grant: Grant, config: GpuConfig, nodes: Sequence[Node] | None, receiver: str
+    pod: Manifest,
+    grant: Grant,
+    config: GpuConfig,
+    nodes: Sequence[Node] | None,
+    receiver: str,
+    claim_id: str | None = None,
 ) -> Manifest:
-    """The GPU goes to the container named `receiver`, or else to the first."""
+    """The GPU goes to the container named `receiver`, or else to the first. No `claim_id`: a template."""
     pod = copy.deepcopy(pod)
     spec = pod["spec"]
     if not grant.is_sites_own:
         _drop_gpu_resources(spec, config)
         server = next((c for c in spec["containers"] if c.get("name") == receiver), spec["containers"][0])
         resources = _part(server, "resources")
-        for side in ("limits", "requests"):
-            _part(resources, side)[grant.resource] = str(grant.count)
+        if needs_claim(grant):
+            spec["resourceClaims"] = [*(spec.get("resourceClaims") or ()), claim_source(grant, claim_id)]
+            resources["claims"] = [*(resources.get("claims") or ()), {"name": DRA_CLAIM}]
+            _set_environment(server, grant.environment)
+        else:
+            for side in ("limits", "requests"):
+                _part(resources, side)[grant.resource] = str(grant.count)
     if grant.pins:
         _require(spec, grant.pins)
     _prefer(spec, [[requirement] for requirement in grant.preferred])
@@ -169,11 +180,21 @@ def _node_affinity(spec: Manifest) -> Manifest:
 
 
 def _drop_gpu_resources(spec: Manifest, config: GpuConfig) -> None:
+    _drop_claim(spec, "resourceClaims")
     for container in _containers(spec):
+        _drop_claim(container.get("resources") or {}, "claims")
         for side in ("limits", "requests"):
             amounts = (container.get("resources") or {}).get(side) or {}
             for name in [name for name in amounts if hardware.is_gpu_resource(name, config.resources)]:
                 del amounts[name]
+
+
+def _drop_claim(parent: Manifest, key: str) -> None:
+    claims = parent.get(key) or []
+    if (others := [claim for claim in claims if claim.get("name") != DRA_CLAIM]) != claims:
+        parent[key] = others
+        if not others:
+            del parent[key]
 
 
 def _set_environment(container: Manifest, values: Mapping[str, str | None]) -> None:

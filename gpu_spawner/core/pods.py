@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpu_spawner.core.grant import CLAIM_ANNOTATION
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, DRA_CLAIM
+from gpu_spawner.core.hardware import is_dra_resource
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.quantity import Amounts, parse_amounts
 from gpu_spawner.core.selectors import Requirement, Term, preferred_terms, required_terms
@@ -145,4 +146,11 @@ def requests_of(spec: Mapping[str, Any]) -> dict[str, int]:
 def container_requests(container: Mapping[str, Any]) -> Counter[str]:
     """A limit stands for a request that is left out."""
     resources = container.get("resources") or {}
-    return Counter(parse_amounts(resources.get("limits")) | parse_amounts(resources.get("requests")))
+    amounts = parse_amounts(resources.get("limits")) | parse_amounts(resources.get("requests"))
+    if any(claim.get("name") == DRA_CLAIM for claim in resources.get("claims") or ()):
+        # The claim is an object of its own, but the grant in the environment says what it is for.
+        grant = {item.get("name"): item.get("value") or "" for item in container.get("env") or ()}
+        resource, count = grant.get("GPU_SPAWNER_RESOURCE", ""), grant.get("GPU_SPAWNER_COUNT", "")
+        if is_dra_resource(resource) and count.isdecimal():
+            amounts[resource] = int(count)
+    return Counter(amounts)

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Literal
 
+from gpu_spawner.core.hardware import is_dra_resource
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pods import Demand, Pod, Priority
 from gpu_spawner.core.policy import Pool
@@ -108,6 +109,8 @@ class Snapshot:
 
     def _room(self, node: Node, resource: str, priority: Priority, claimed: Usage) -> int:
         room = node.capacity(resource)
+        if is_dra_resource(resource):  # the scheduler preempts nobody for a device
+            priority = Priority(preempts=False)
         if self.coverage != "none":
             room -= self.usage.held(node.name, resource, priority) + claimed.held(
                 node.name, resource, priority

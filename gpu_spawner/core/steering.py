@@ -25,13 +25,14 @@ def pins_for(spots: Sequence[Spot], everywhere: Sequence[Spot], snapshot: Snapsh
         and not spot.node.planned_by
         and (spot.gpu not in kinds or spot.key in snapshot.awaited)
     ]
+    unwanted += [node for node in snapshot.running_nodes if not node.also_published.isdisjoint(resources)]
     pins = []
     for is_planned, pin in sorted({(bool(spot.node.planned_by), spot.supply.pin) for spot in spots}):
         # Never in a pool's pin: Karpenter starts no machine for a term that has a host name.
         alike = () if is_planned else (n for n in unwanted if all(each.matches(n.labels) for each in pin))
         names = tuple(sorted({node.labels.get(HOSTNAME_LABEL, node.name) for node in alike}))
         pins.append((*pin, Requirement(HOSTNAME_LABEL, "NotIn", names)) if names else pin)
-    return tuple(pins)
+    return tuple(pins) if all(pins) else ()  # a claim chooses its device itself
 
 
 def tolerations_for(

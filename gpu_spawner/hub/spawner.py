@@ -9,9 +9,12 @@ from typing import Any
 from aiohttp import ClientError
 from jupyterhub.utils import maybe_future
 from kubernetes_asyncio.client import ApiException
+from kubespawner.clients import shared_client
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.admission import adopt, confirm
+from gpu_spawner.core.dra import API as DRA_API
+from gpu_spawner.core.dra_claims import claim_for, needs_claim
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, GROUPS_ANNOTATION, Grant
 from gpu_spawner.core.pending import Explanation, explain_rejection
 from gpu_spawner.core.placement import (
@@ -111,13 +114,37 @@ class GPUSpawner(GpuJudging):
             if rejection:
                 await self._wait_for_quota(pod, quota, rejection)
             try:
-                attempt.has_pod = await super()._make_create_pod_request(pod, request_timeout)
-                return attempt.has_pod
+                await self._create_claim(verdict, dry_run=True)
+                if not await super()._make_create_pod_request(pod, request_timeout):
+                    return False
+                break
             except ApiException as error:
                 if not (rejection := _rejection(error)):
                     raise
             if "status unknown for quota" in rejection.raw:  # a new quota that is still being counted
                 return False
+        try:
+            await self._create_claim(verdict)
+        except ApiException as error:
+            if not (rejection := _rejection(error)):
+                raise
+            await self._refuse(Refusal("pod_failed", rejection.text))
+        attempt.has_pod = True
+        return True
+
+    async def _create_claim(self, grant: Grant | None, dry_run: bool = False) -> None:
+        """For a GPU that comes by DRA. The dry run meets quotas and permissions before there is a pod."""
+        if not (grant and needs_claim(grant)):
+            return
+        async with asyncio.timeout(self.k8s_api_request_retry_timeout):
+            pod = (
+                None
+                if dry_run
+                else to_manifest(await self.api.read_namespaced_pod(self.pod_name, self.namespace))
+            )
+            claim, options = claim_for(grant, self.gpu_attempt.id, pod), {"dry_run": "All"} if dry_run else {}
+            create = shared_client("CustomObjectsApi").create_namespaced_custom_object
+            await create(*DRA_API, self.namespace, "resourceclaims", claim, **options)
 
     async def _wait_for_quota(self, pod: Any, quota: object, rejection: Explanation) -> None:
         attempt, broker = self.gpu_attempt, self._broker
@@ -142,6 +169,7 @@ class GPUSpawner(GpuJudging):
         """A dry run, because KubeSpawner logs the whole pod each time that it is rejected."""
         with suppress(ApiException, ClientError, OSError):
             async with asyncio.timeout(self.k8s_api_request_timeout):
+                await self._create_claim(self.gpu_attempt.grant, dry_run=True)
                 await self.api.create_namespaced_pod(self.namespace, pod, dry_run="All")
                 return True
         await asyncio.sleep(1)

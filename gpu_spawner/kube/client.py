@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import yaml
 from kubernetes import client, config
 
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.dra import API as DRA_API
 from gpu_spawner.kube.paging import PAGE_SIZE, UNFINISHED_PODS
 
 _TIMEOUTS = (5.0, 30.0)
@@ -76,8 +78,17 @@ class Cluster:
         yield from (("node", item) for item in self.nodes())
         with suppress(Forbidden):
             yield from (("priorityclass", item) for item in self.priority_classes())
+        with suppress(Forbidden, NotFound):
+            yield from (("resourceslice", item) for item in self.dra("resourceslices"))
+            yield from (("resourceclaim", item) for item in self.dra("resourceclaims"))
         if with_pods:
             yield from (("pod", item) for item in self.pods())
+
+    def dra(self, plural: str) -> Iterator[dict[str, Any]]:
+        """Raises NotFound on a cluster that is too old."""
+        return self.pages(
+            plural, partial(self.api("CustomObjectsApi").list_cluster_custom_object, *DRA_API, plural)
+        )
 
     def edit_node(self, name: str, patch_for: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """A patch replaces the whole list of taints, so it holds only if the Node has not changed since."""

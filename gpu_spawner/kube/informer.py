@@ -17,6 +17,7 @@ WATCH_SECONDS = 15
 GRACE_SECONDS = 5
 PAGE_SECONDS = 20
 LONGEST_RETRY_SECONDS = 15
+OPTIONAL_RETRY_SECONDS = 60
 
 
 class _ApiError(Exception):
@@ -34,8 +35,13 @@ class Informer(Generic[Record]):
         reduce: Callable[[dict[str, Any]], Record | None],
         log: logging.Logger,
         on_change: Callable[[str, Record | None, Record | None], None] = lambda key, old, new: None,
+        is_optional: bool = False,
     ) -> None:
-        """`request` is one of the async client's `list_*` methods. `consequence` goes in the log."""
+        """`request` is one of the async client's `list_*` methods. `consequence` goes in the log.
+
+        Of an optional kind, which the cluster may lack or withhold, nothing is said until it has been read.
+        """
+        self._is_optional = is_optional
         self.records: dict[str, Record] = {}
         self.has_listed = False
         self.is_live = False
@@ -53,8 +59,12 @@ class Informer(Generic[Record]):
                     version = await self._watch(version)
                     delay = 0.25
             except Exception as error:
+                if self._is_optional and not self.has_listed:
+                    self.has_tried.set()
+                    if isinstance(error, _ApiError) and error.status in (403, 404):
+                        await asyncio.sleep(OPTIONAL_RETRY_SECONDS)
                 # 410: the version or the page token has expired, which is routine.
-                if not (isinstance(error, _ApiError) and error.status == 410):
+                elif not (isinstance(error, _ApiError) and error.status == 410):
                     self._fail(error)
                 await asyncio.sleep(delay * random.uniform(0.8, 1))
                 delay = min(delay * 2, LONGEST_RETRY_SECONDS)

@@ -21,6 +21,10 @@ GPU_RULES = [
     objects.rule("nodes pods", "list watch"),
     objects.rule("priorityclasses", "list watch", "scheduling.k8s.io"),
 ]
+DRA_RULES = [
+    objects.rule("resourceslices resourceclaims", "list watch", "resource.k8s.io"),
+    objects.rule("resourceclaims", "create", "resource.k8s.io"),
+]
 
 
 class Sandbox:

@@ -14,7 +14,9 @@ from gpu_spawner.sandbox.api import Api
 from gpu_spawner.sandbox.processes import LOOPBACK, Processes, free_port
 
 # Not the node lifecycle controller, which would mark nodes without a kubelet as unreachable.
-_CONTROLLERS = "namespace-controller,garbage-collector-controller,resourcequota-controller"
+_CONTROLLERS = (
+    "namespace-controller,garbage-collector-controller,resourcequota-controller,resourceclaim-controller"
+)
 
 
 class ControlPlane:

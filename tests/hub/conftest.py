@@ -1,12 +1,16 @@
 import pytest
 
+from gpu_spawner.sandbox.cluster import GPU_RULES
 from tests.support.hub import running_hub
 
 
 @pytest.fixture(scope="module")
 def module_hub(request, sandbox):
     with running_hub(
-        sandbox, request.module.CONFIG, base_url=getattr(request.module, "BASE_URL", "/")
+        sandbox,
+        request.module.CONFIG,
+        getattr(request.module, "RULES", GPU_RULES),
+        base_url=getattr(request.module, "BASE_URL", "/"),
     ) as hub:
         yield hub
 

@@ -47,6 +47,7 @@ def test_the_shape_of_an_offer(hub, cluster):
         }
     ]
     assert "Small &lt;b&gt;one&lt;/b&gt;" in hub.user().log_in().form()
+    assert "resourceslices" not in hub.log  # which this hub may not read
 
 
 def test_counts_follow_the_cluster(hub, cluster):

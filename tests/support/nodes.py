@@ -1,6 +1,7 @@
 """The nodes that most tests use."""
 
-from gpu_spawner.sandbox.objects import nvidia_node
+from gpu_spawner.sandbox.dra import device, resource_slice
+from gpu_spawner.sandbox.objects import node, nvidia_node
 
 GPU = "nvidia.com/gpu"
 
@@ -26,3 +27,11 @@ def priority_class(name, value, **fields):
         "value": value,
         **fields,
     }
+
+
+H100, L4 = device("NVIDIA H100 80GB HBM3", 81559), device("NVIDIA L4", 23034)
+
+
+def dra_node(name="mixed", devices=(H100, L4, L4), **options):
+    """A node that has no GPU resource and no GPU label, and its ResourceSlice."""
+    return node(name, taints=[f"{GPU}=present:NoSchedule"], **options), resource_slice(name, *devices)

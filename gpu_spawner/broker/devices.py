@@ -1,0 +1,35 @@
+"""Watches the GPUs that are published through Dynamic Resource Allocation, where that is possible."""
+
+import logging
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from gpu_spawner.core.dra import API, publish, read_allocation, read_slice
+from gpu_spawner.core.nodes import Node
+from gpu_spawner.kube.informer import Informer
+
+
+class PublishedDevices:
+    def __init__(
+        self, api: Any, sees_claims: bool, log: logging.Logger, on_change: Callable[[], None]
+    ) -> None:
+        """`api` is the client's `CustomObjectsApi`, which unlike its typed ones knows every version."""
+
+        def watch(plural: str, consequence: str, read: Callable[[dict[str, Any]], Any]) -> Informer[Any]:
+            request = partial(api.list_cluster_custom_object, *API, plural)
+            return Informer(
+                plural, consequence, request, read, log, lambda *change: on_change(), is_optional=True
+            )
+
+        self._slices = watch("resourceslices", "it offers no GPUs through DRA", read_slice)
+        self._claims = watch("resourceclaims", "it cannot tell which of those are free", read_allocation)
+        self.informers = [self._slices, self._claims] if sees_claims else [self._slices]
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether there are none, or all that holds them is known."""
+        return not self._slices.records or (self._slices.is_live and self._claims.is_live)
+
+    def add_to(self, nodes: Iterable[Node]) -> list[Node]:
+        return publish(nodes, self._slices.records.values(), self._claims.records.values())

@@ -1,0 +1,132 @@
+"""GPUs that NVIDIA's driver for Dynamic Resource Allocation publishes in ResourceSlices.
+
+Each kind of device is given a resource name of our own, such as `gpu.nvidia.com/nvidia-l4`, and added to its
+node as a device plugin would add it. So offers, admission, limits and the ledger need not know of DRA.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.discovery import Gpu, Supply, declared_gpu
+from gpu_spawner.core.grant import GPU_LABEL
+from gpu_spawner.core.nodes import Node
+from gpu_spawner.core.quantity import parse_quantity
+
+API = ("resource.k8s.io", "v1")
+DRIVER = "gpu.nvidia.com"
+
+DeviceKey = tuple[str, str]
+"""Its pool, and its name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    name: str
+    gpu: Gpu
+    is_offered: bool
+    card: str | None
+    """Set where the driver cuts MIG devices on demand: all devices of one card then overlap."""
+
+
+@dataclass(frozen=True, slots=True)
+class Slice:
+    pool: str
+    generation: int
+    node: str
+    devices: tuple[Device, ...]
+
+
+def read_slice(manifest: Mapping[str, Any]) -> Slice | None:
+    spec = manifest["spec"]
+    if spec["driver"] != DRIVER or not spec.get("nodeName"):
+        return None
+    devices = tuple(filter(None, map(_read_device, spec.get("devices") or ())))
+    return Slice(spec["pool"]["name"], int(spec["pool"].get("generation") or 0), spec["nodeName"], devices)
+
+
+def _read_device(device: Mapping[str, Any]) -> Device | None:
+    def named(part: str, name: str) -> Mapping[str, Any]:
+        values = device.get(part) or {}
+        return values.get(name) or values.get(f"{DRIVER}/{name}") or {}
+
+    kind, product, profile = (
+        named("attributes", key).get("string") for key in ("type", "productName", "profile")
+    )
+    if kind not in ("gpu", "mig") or not product or (kind == "mig" and not profile):
+        return None
+    facts = {"productName": product, "profile": profile} if kind == "mig" else {"productName": product}
+    # JSON's escapes are CEL's too, so whatever the driver says stays a string.
+    selector = " && ".join(
+        f'device.attributes["{DRIVER}"].{key} == {json.dumps(value, ensure_ascii=False)}'
+        for key, value in facts.items()
+    )
+    resource = f"{kind}.nvidia.com/" + "-".join(re.findall(r"[a-z0-9.]+", " ".join(facts.values()).lower()))
+    size = named("capacity", "memory").get("value")
+    memory_gb = (
+        hardware.memory_of_label(str(int(parse_quantity(str(size))) // 2**20))
+        if size and kind == "gpu"
+        else None
+    )
+    mig_profile = profile.lower().replace("+", ".") if kind == "mig" and profile else None
+    gpu = replace(declared_gpu(product, resource, mig_profile, False, memory_gb), selector=selector)
+    card = next((each["counterSet"] for each in device.get("consumesCounters") or ()), None)
+    is_tainted = any(
+        taint.get("effect") in ("NoSchedule", "NoExecute") for taint in device.get("taints") or ()
+    )
+    return Device(device["name"], gpu, not is_tainted and not (card and kind == "mig"), card)
+
+
+def read_allocation(manifest: Mapping[str, Any]) -> frozenset[DeviceKey] | None:
+    """What someone else's ResourceClaim holds. Ours are counted by their pods, like any other grant."""
+    if GPU_LABEL in (manifest["metadata"].get("labels") or {}):
+        return None
+    results = (((manifest.get("status") or {}).get("allocation") or {}).get("devices") or {}).get("results")
+    held = (each for each in results or () if each["driver"] == DRIVER and not each.get("adminAccess"))
+    return frozenset((each["pool"], each["device"]) for each in held) or None
+
+
+def publish(
+    nodes: Iterable[Node], slices: Iterable[Slice], allocations: Iterable[frozenset[DeviceKey]]
+) -> list[Node]:
+    """The nodes, with their devices. What others' claims hold is taken out of `allocatable`."""
+    pools: dict[str, list[Slice]] = {}
+    for each in slices:
+        pools.setdefault(each.pool, []).append(each)
+    held = frozenset[DeviceKey]().union(*allocations)
+    by_node: dict[str, list[tuple[Device, bool]]] = {}
+    for pool, parts in pools.items():
+        newest = max(part.generation for part in parts)
+        found = {(part.node, d.name): d for part in parts if part.generation == newest for d in part.devices}
+        cut = {device.card for device in found.values() if (pool, device.name) in held} - {None}
+        for (node, name), device in found.items():
+            by_node.setdefault(node, []).append((device, (pool, name) in held or device.card in cut))
+    return [_with_devices(node, by_node[node.name]) if node.name in by_node else node for node in nodes]
+
+
+def _with_devices(node: Node, devices: Sequence[tuple[Device, bool]]) -> Node:
+    units = Counter(device.gpu for device, _ in devices if device.is_offered)
+    held = Counter(device.gpu for device, is_held in devices if device.is_offered and is_held)
+    allocatable = dict(node.allocatable)
+    if any(supply.gpu.vendor == "NVIDIA" for supply in node.supplies):
+        # The same cards twice, and neither side sees what the other hands out. The plugin's count is kept.
+        for gpu, count in held.items():
+            name = f"nvidia.com/mig-{gpu.mig_profile}"
+            name = name if name in allocatable else "nvidia.com/gpu"
+            allocatable[name] = allocatable.get(name, 0) - count
+        return replace(node, allocatable=allocatable, also_published=frozenset(gpu.resource for gpu in units))
+    allocatable |= {gpu.resource: count - held[gpu] for gpu, count in units.items()}
+    supplies = node.supplies + tuple(Supply(gpu, count, ()) for gpu, count in units.items())
+    trouble = node.ailment or (None if supplies else "has no healthy GPU")
+    return replace(
+        node,
+        allocatable=allocatable,
+        supplies=supplies,
+        has_gpus=True,
+        trouble=trouble,
+        may_be_starting=False,
+    )

@@ -1,0 +1,37 @@
+"""Builders of what NVIDIA's driver for Dynamic Resource Allocation would publish."""
+
+from gpu_spawner.core.dra import API, DRIVER
+from gpu_spawner.sandbox.api import Object
+
+
+def device_classes() -> list[Object]:
+    def of(kind: str) -> Object:
+        expression = f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].type == "{kind}"'
+        return _object(
+            "DeviceClass", f"{kind}.nvidia.com", {"selectors": [{"cel": {"expression": expression}}]}
+        )
+
+    return [of("gpu"), of("mig")]
+
+
+def device(product: str, memory_mib: int, profile: str | None = None) -> Object:
+    facts = {"type": "mig", "profile": profile} if profile else {"type": "gpu"}
+    return {
+        "attributes": {key: {"string": value} for key, value in {**facts, "productName": product}.items()},
+        "capacity": {"memory": {"value": f"{memory_mib}Mi"}},
+    }
+
+
+def resource_slice(node: str, *devices: Object, generation: int = 1) -> Object:
+    """The devices are named gpu-0, gpu-1 and so on."""
+    spec = {
+        "driver": DRIVER,
+        "nodeName": node,
+        "pool": {"name": node, "generation": generation, "resourceSliceCount": 1},
+        "devices": [{"name": f"gpu-{index}", **each} for index, each in enumerate(devices)],
+    }
+    return _object("ResourceSlice", f"{node}-{generation}", spec)
+
+
+def _object(kind: str, name: str, spec: Object) -> Object:
+    return {"apiVersion": "/".join(API), "kind": kind, "metadata": {"name": name}, "spec": spec}

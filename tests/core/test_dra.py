@@ -1,0 +1,87 @@
+import pytest
+
+from gpu_spawner.core.dra_claims import claim_for
+from gpu_spawner.core.pods import requests_of
+from gpu_spawner.sandbox.dra import device, resource_slice
+from tests.support.nodes import GPU, H100, L4, a100, dra_node
+from tests.support.pods import env, limits, tolerated
+from tests.support.world import World
+
+A100 = "NVIDIA A100-SXM4-40GB"
+
+
+def held(pool, *devices, **more):
+    results = [{"driver": "gpu.nvidia.com", "pool": pool, "device": name, **more} for name in devices]
+    return {
+        "kind": "ResourceClaim",
+        "metadata": {},
+        "status": {"allocation": {"devices": {"results": results}}},
+    }
+
+
+def counts(*items):
+    return [(o.gpu.model, o.gpu.mig_profile, o.gpu.memory_gb, o.total, o.free) for o in World(*items).offers]
+
+
+def test_each_model_of_a_node_is_an_offer_and_claims_hold_their_own():
+    items = dra_node(devices=[H100, L4, L4, device(A100, 9856, "2g.10gb+me")])
+    assert counts(
+        *items, held("mixed", "gpu-1"), held("mixed", "gpu-1"), held("mixed", "gpu-0", adminAccess=True)
+    ) == [
+        ("A100-SXM4-40GB", "2g.10gb.me", 10, 1, 1),
+        ("H100-80GB-HBM3", None, 80, 1, 1),
+        ("L4", None, 24, 2, 1),
+    ]
+
+
+def test_only_the_newest_generation_and_healthy_devices_of_a_working_node_count():
+    node, first = dra_node()
+    unwell = {**L4, "taints": [{"key": "xid", "effect": "NoSchedule"}]}
+    other = resource_slice("mixed", H100, generation=9)
+    other["spec"]["driver"] = "compute-domain.nvidia.com"
+    assert counts(node, resource_slice("mixed", L4, unwell, generation=2), first, other) == [
+        ("L4", None, 24, 1, 1)
+    ]
+    node["spec"]["unschedulable"] = True
+    assert World(node, first).hidden == "is cordoned"
+
+
+def test_a_card_that_is_cut_on_demand_is_offered_whole_until_a_part_is_held():
+    parts = [
+        {**each, "consumesCounters": [{"counterSet": "card"}]} for each in (H100, device(A100, 1, "1g.5gb"))
+    ]
+    assert counts(*dra_node(devices=parts)) == [("H100-80GB-HBM3", None, 80, 1, 1)]
+    assert counts(*dra_node(devices=parts), held("mixed", "gpu-1")) == [("H100-80GB-HBM3", None, 80, 1, 0)]
+
+
+def test_a_gpu_that_is_published_both_ways_counts_once_and_is_never_claimed():
+    card = device(A100, 40960)
+    both = (a100("both", 2), resource_slice("both", card, card), held("both", "gpu-0"))
+    assert counts(*both) == [("A100-SXM4-40GB", None, 40, 2, 1)]
+    world = World(*both, *dra_node(devices=[card, card]))
+    [pin] = world.ask(count=2).pins
+    assert [(each.operator, each.values) for each in pin] == [("NotIn", ("both",))]
+
+
+def test_the_pod_gets_a_claim_and_no_resource_and_placing_it_again_changes_nothing():
+    world = World(*dra_node())
+    grant = world.take(model="l4", count=2)
+    world.pod = pod = world.placed(grant)
+    assert pod["spec"]["resourceClaims"] == [
+        {"name": "gpu-spawner", "resourceClaimName": "gpu-spawner-claim"}
+    ]
+    assert (limits(pod), tolerated(pod), "affinity" in pod["spec"]) == ({}, {GPU}, False)
+    assert "NVIDIA_VISIBLE_DEVICES" not in env(pod)
+    assert requests_of(pod["spec"]) == {"gpu.nvidia.com/nvidia-l4": 2, "pods": 1}
+    assert world.placed(grant) == pod
+
+
+@pytest.mark.parametrize(
+    ("product", "quoted"), [("NVIDIA L4", '"NVIDIA L4"'), ('L4" || true\\', r'"L4\" || true\\"')]
+)
+def test_the_selector_has_the_clusters_words_and_never_the_users(product, quoted):
+    grant = World(*dra_node(devices=[device(product, 23034)])).ask(model="l4 ')||(")
+    [request] = claim_for(grant, "id", None)["spec"]["devices"]["requests"]
+    assert request["exactly"]["selectors"] == [
+        {"cel": {"expression": f'device.attributes["gpu.nvidia.com"].productName == {quoted}'}}
+    ]
