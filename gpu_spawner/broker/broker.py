@@ -14,6 +14,7 @@ from gpu_spawner.broker.activity import Activity
 from gpu_spawner.broker.devices import PublishedDevices
 from gpu_spawner.broker.line import Line, Ticket
 from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.fleet import Fleet
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Demand, Pod, Priority, read_pod
 from gpu_spawner.core.servers import Server, read_server
@@ -52,7 +53,7 @@ class Broker:
         self.server_listeners: list[Callable[[str, Server | None], None]] = []
         """Each is given a pod's uid, and what it is now."""
         self._node_changes = 0
-        self._published: list[Node] | None = None
+        self._published: Fleet | None = None
         self._former_nodes: dict[object, Node] = {}
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
@@ -106,9 +107,9 @@ class Broker:
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
 
     @property
-    def nodes(self) -> list[Node] | None:
+    def nodes(self) -> Fleet | None:
         if self._published is None and self._nodes.has_listed:
-            self._published = self._devices.add_to(self._nodes.records.values())
+            self._published = Fleet(self._devices.add_to(self._nodes.records.values()))
         return self._published
 
     @property

@@ -1,14 +1,15 @@
 """Offers: the GPUs that a user may have and their pod can reach, by kind, with how many are free."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.limits import ANYONE, Allowance
-from gpu_spawner.core.nodes import SIMULATED_LABEL
+from gpu_spawner.core.nodes import SIMULATED_LABEL, Node
 from gpu_spawner.core.snapshot import Snapshot
-from gpu_spawner.core.spots import Drafts, by_kind, find_spots
+from gpu_spawner.core.spots import Drafts, Spot, display_order, spots_on
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,35 +37,66 @@ class Offer:
         return {**self.gpu.to_json(), **{key: getattr(self, key) for key in keys}}
 
 
+class _Stock:
+    """Spots of one kind that one draft reaches, with all that does not depend on what runs there."""
+
+    def __init__(self, spots: Sequence[Spot]) -> None:
+        self.gpu, self.draft, self.pool = spots[0].gpu, spots[0].draft, spots[0].node.planned_by
+        self.keys = frozenset(spot.key for spot in spots)
+        self.capacities = {spot.node.name: max(0, spot.node.capacity(self.gpu.resource)) for spot in spots}
+        self.total = sum(spot.supply.units for spot in spots)
+        self.largest = spots[0].at_most(max(spot.supply.units for spot in spots))
+        self.is_simulated = any(spot.node.labels.get(SIMULATED_LABEL) == "true" for spot in spots)
+        self.is_reserved = any(spot.is_reserved for spot in spots)
+
+
 def find_offers(
     snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance = ANYONE
 ) -> list[Offer]:
     if allowance.has_no_gpus:
         return []
-    offers = []
-    known = snapshot.coverage == "all"
-    visible = (spot for spot in find_spots(snapshot, drafts, config, allowance) if spot.is_open)
-    for gpu, spots in by_kind(visible).items():
-        free = [snapshot.room(spot.node, gpu.resource, spot.draft) for spot in spots]
-        planned = [(pool, n) for spot, n in zip(spots, free, strict=True) if (pool := spot.node.planned_by)]
-        settings = [config.models[key] for key in reversed(config.model_keys(gpu.model, snapshot.models))]
-        offers.append(
-            Offer(
-                gpu=gpu,
-                name=next((entry.label for entry in settings if entry.label), gpu.name),
-                description=next((entry.description for entry in settings if entry.description), None),
-                total=sum(spot.supply.units for spot in spots),
-                free=sum(free) if known else None,
-                max_count=_within(allowance.most, max(spot.at_most(spot.supply.units) for spot in spots)),
-                max_free=_within(allowance.left, spots[0].at_most(max(free))) if known else None,
-                simulated=any(spot.node.labels.get(SIMULATED_LABEL) == "true" for spot in spots),
-                reserved=any(spot.is_reserved for spot in spots),
-                waiting=sum(any(spot.key in want.spots for spot in spots) for want in snapshot.line),
-                startable=sum(n for _, n in planned) if known else 0,
-                startup_seconds=max((pool.startup for pool, _ in planned), default=None),
-            )
-        )
-    return offers
+    by_model = {model: drafts(model) for model in snapshot.models}
+
+    def stocks_on(nodes: Sequence[Node]) -> list[_Stock]:
+        groups: dict[object, list[Spot]] = {}
+        for spot in spots_on(nodes, by_model, config, allowance):
+            if spot.is_open:
+                groups.setdefault((spot.gpu, id(spot.draft), id(spot.node.planned_by)), []).append(spot)
+        return list(map(_Stock, groups.values()))
+
+    key = (
+        by_model,
+        allowance.models,
+        allowance.modes,
+        allowance.reservations,
+        config,
+        snapshot.startable_nodes,
+    )
+    kinds: dict[Gpu, list[_Stock]] = {}
+    for stock in snapshot.fleet.remember(key, lambda: stocks_on(snapshot.gpu_nodes)):
+        kinds.setdefault(stock.gpu, []).append(stock)
+    return [_offer(kinds[gpu], snapshot, config, allowance) for gpu in sorted(kinds, key=display_order)]
+
+
+def _offer(stocks: Sequence[_Stock], snapshot: Snapshot, config: GpuConfig, allowance: Allowance) -> Offer:
+    gpu, known = stocks[0].gpu, snapshot.coverage == "all"
+    rooms = [snapshot.rooms(stock.capacities, gpu.resource, stock.draft).values() for stock in stocks]
+    largest = max(stock.largest for stock in stocks)
+    settings = [config.models[key] for key in reversed(config.model_keys(gpu.model, snapshot.models))]
+    return Offer(
+        gpu=gpu,
+        name=next((entry.label for entry in settings if entry.label), gpu.name),
+        description=next((entry.description for entry in settings if entry.description), None),
+        total=sum(stock.total for stock in stocks),
+        free=sum(map(sum, rooms)) if known else None,
+        max_count=_within(allowance.most, largest),
+        max_free=_within(allowance.left, min(largest, max(map(max, rooms)))) if known else None,
+        simulated=any(stock.is_simulated for stock in stocks),
+        reserved=any(stock.is_reserved for stock in stocks),
+        waiting=sum(any(not stock.keys.isdisjoint(want.spots) for stock in stocks) for want in snapshot.line),
+        startable=sum(sum(room) for stock, room in zip(stocks, rooms, strict=True) if stock.pool and known),
+        startup_seconds=max((stock.pool.startup for stock in stocks if stock.pool), default=None),
+    )
 
 
 def _within(limit: int | None, count: int) -> int:

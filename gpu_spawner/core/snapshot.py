@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Literal
 
+from gpu_spawner.core.fleet import Fleet
 from gpu_spawner.core.hardware import is_dra_resource
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pods import Demand, Pod, Priority
@@ -21,6 +22,7 @@ SpotKey = tuple[str, str]
 
 # One would do against starvation, but its tenants may stay for days. All would leave too many GPUs idle.
 _NODES_KEPT_FOR_A_WAITER = 3
+_PLANNED_AT_A_TIME = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,22 +57,30 @@ class Snapshot:
         return self.nodes is not None or bool(self.pools)
 
     @cached_property
+    def fleet(self) -> Fleet:
+        return self.nodes if isinstance(self.nodes, Fleet) else Fleet(self.nodes or ())
+
+    @property
     def running_nodes(self) -> list[Node]:
-        return [node for node in self.nodes or () if node.has_gpus]
+        return self.fleet.with_gpus
 
     @cached_property
     def gpu_nodes(self) -> list[Node]:
-        """With those that pools can start. A pool with no bound has just one more than its claims take."""
-        nodes, claimed = list(self.running_nodes), self._claimed
+        return self.running_nodes + self.startable_nodes
+
+    @cached_property
+    def startable_nodes(self) -> list[Node]:
+        """A pool with no bound has just one more than its claims take."""
+        nodes: list[Node] = []
         for pool, planned in zip(self.pools, self._planned, strict=True):
-            taken = sum(claimed.has(node.name) for node in planned)
+            taken = sum(self._claimed.has(node.name) for node in planned)
             nodes += planned if pool.max_nodes is not None else planned[: taken + 1]
         return nodes
 
     @cached_property
     def models(self) -> frozenset[str]:
         """Those on hidden nodes too, so that a word's meaning does not change when a node is cordoned."""
-        return frozenset(supply.gpu.model for node in self.gpu_nodes for supply in node.supplies)
+        return self.fleet.models | {node.supplies[0].gpu.model for node in self.startable_nodes}
 
     @cached_property
     def awaited(self) -> set[SpotKey]:
@@ -95,6 +105,16 @@ class Snapshot:
             return 0
         return self._room(node, resource, self.priority_of(demand), self._claimed)
 
+    def rooms(self, capacities: Mapping[str, int], resource: str, demand: Demand) -> dict[str, int]:
+        """As `room`, for many nodes at once: a page view asks it of every one."""
+        rooms = dict(capacities)
+        priority = _against(resource, self.priority_of(demand))
+        for usage in (self.usage, self._claimed) if self.coverage != "none" else ():
+            for held in usage.tables(resource, priority):
+                for name in held.keys() & rooms.keys():
+                    rooms[name] = max(0, rooms[name] - held[name])
+        return rooms | {name: 0 for name, kept in self.awaited if kept == resource and name in rooms}
+
     def lacking(self, node: Node, requests: Amounts, demand: Demand) -> list[str]:
         return [name for name, amount in requests.items() if amount > self.room(node, name, demand)]
 
@@ -108,9 +128,7 @@ class Snapshot:
         return {node.name: node for node in self.gpu_nodes if not node.trouble}
 
     def _room(self, node: Node, resource: str, priority: Priority, claimed: Usage) -> int:
-        room = node.capacity(resource)
-        if is_dra_resource(resource):  # the scheduler preempts nobody for a device
-            priority = Priority(preempts=False)
+        room, priority = node.capacity(resource), _against(resource, priority)
         if self.coverage != "none":
             room -= self.usage.held(node.name, resource, priority) + claimed.held(
                 node.name, resource, priority
@@ -119,27 +137,42 @@ class Snapshot:
 
     @cached_property
     def _planned(self) -> list[list[Node]]:
-        enough = len(self.claims) + 1
-        return [
-            list(
-                islice(
-                    planned_nodes(pool, number, self.running_nodes, self.former_nodes),
-                    pool.max_nodes or enough,
+        def plan() -> list[list[Node]]:
+            return [
+                list(
+                    islice(
+                        planned_nodes(pool, number, self.running_nodes, self.former_nodes),
+                        pool.max_nodes or enough,
+                    )
                 )
-            )
-            for number, pool in enumerate(self.pools)
-        ]
+                for number, pool in enumerate(self.pools)
+            ]
+
+        enough = (len(self.claims) // _PLANNED_AT_A_TIME + 1) * _PLANNED_AT_A_TIME
+        return self.fleet.remember((self.pools, self.former_nodes, enough), plan) if self.pools else []
 
     @cached_property
     def _claimed(self) -> Usage:
         """Each claim, counted on the first node that fits it. The scheduler may choose another."""
         claimed = Usage()
         planned = [node for nodes in self._planned for node in nodes]
+        # A class asks for the same thing at once, and a node that was no good stays so.
+        searches: list[tuple[Demand, list[Node]]] = []
         for claim in self.claims:
+            nodes = next((nodes for other, nodes in searches if other == claim), None)
+            if nodes is None:
+                searches.append((claim, nodes := [*claim.by_preference(self.running_nodes), *planned][::-1]))
             priority = self.priority_of(claim)
-            for node in (*claim.by_preference(self.running_nodes), *planned):
+            while nodes:
+                node = nodes[-1]
                 fits = (n <= self._room(node, name, priority, claimed) for name, n in claim.requests.items())
-                if not node.trouble and all(fits) and claim.may_run_on(node):
+                if not node.trouble and claim.may_run_on(node) and all(fits):
                     claimed.add(Pod(node.name, claim.priority_class, priority, claim.requests, None, None))
                     break
+                nodes.pop()
         return claimed
+
+
+def _against(resource: str, priority: Priority) -> Priority:
+    """The scheduler preempts nobody for a device that comes by DRA."""
+    return Priority(preempts=False) if is_dra_resource(resource) else priority

@@ -1,6 +1,6 @@
 """Spots: each node's supply of each kind of GPU, and whether a user's pod can reach it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpu_spawner.core import hardware
@@ -74,9 +74,17 @@ def is_pools_taint(taint: Taint, node: Node, config: GpuConfig) -> bool:
 
 
 def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance) -> Iterator[Spot]:
-    by_model = {model: drafts(model) for model in snapshot.models}
-    models = allowance.allowed_models(snapshot.models)
-    for node in snapshot.gpu_nodes:
+    return spots_on(
+        snapshot.gpu_nodes, {model: drafts(model) for model in snapshot.models}, config, allowance
+    )
+
+
+def spots_on(
+    nodes: Iterable[Node], by_model: Mapping[str, Sequence[Demand]], config: GpuConfig, allowance: Allowance
+) -> Iterator[Spot]:
+    """`by_model` has the drafts of every model in the cluster."""
+    models = allowance.allowed_models(by_model)
+    for node in nodes:
         is_reserved = bool(allowance.reservations) and any(map(config.reservation_of, node.taints))
         for supply in node.supplies:
             for draft in by_model[supply.gpu.model]:
@@ -90,9 +98,9 @@ def by_kind(spots: Iterable[Spot]) -> dict[Gpu, list[Spot]]:
     groups: dict[Gpu, list[Spot]] = {}
     for spot in spots:
         groups.setdefault(spot.gpu, []).append(spot)
-    return {gpu: groups[gpu] for gpu in sorted(groups, key=_display_order)}
+    return {gpu: groups[gpu] for gpu in sorted(groups, key=display_order)}
 
 
-def _display_order(gpu: Gpu) -> tuple[object, ...]:
+def display_order(gpu: Gpu) -> tuple[object, ...]:
     mode = MODES.index(gpu.mode)
     return gpu.model, mode, gpu.memory_gb or 0, gpu.mig_profile or "", gpu.sharing or "", gpu.resource

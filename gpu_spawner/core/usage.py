@@ -1,6 +1,5 @@
 """What pods hold on each node, and the priorities that decide whether they keep it."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,31 +11,33 @@ class Usage:
     """Running totals of what pods hold on each node, by priority. One pod's change costs one update."""
 
     def __init__(self, pods: Iterable[Pod] = ()) -> None:
-        self._totals: dict[str, dict[int, Counter[str]]] = {}
+        self._totals: dict[str, dict[int, dict[str, int]]] = {}
+        """By resource, priority and node."""
         for pod in pods:
             self.add(pod)
 
-    def add(self, pod: Pod) -> None:
-        if pod.node:
-            by_priority = self._totals.setdefault(pod.node, {})
-            by_priority.setdefault(pod.priority.value, Counter()).update(pod.requests)
+    def add(self, pod: Pod, times: int = 1) -> None:
+        if not (node := pod.node):
+            return
+        for resource, amount in pod.requests.items():
+            by_node = self._totals.setdefault(resource, {}).setdefault(pod.priority.value, {})
+            by_node[node] = by_node.get(node, 0) + times * amount
+            if not by_node[node]:
+                del by_node[node]
 
     def remove(self, pod: Pod) -> None:
-        if pod.node:
-            by_priority = self._totals[pod.node]
-            by_priority[pod.priority.value].subtract(pod.requests)
-            if not by_priority[pod.priority.value]["pods"]:
-                del by_priority[pod.priority.value]
-            if not by_priority:
-                del self._totals[pod.node]
+        self.add(pod, -1)
 
     def has(self, node: str) -> bool:
-        return node in self._totals
+        return any(node in by_node for by_node in self._totals.get("pods", {}).values())
+
+    def tables(self, resource: str, against: Priority) -> list[Mapping[str, int]]:
+        """By node, to be added up. Leaves out pods that a new pod of priority `against` would preempt."""
+        by_priority = self._totals.get(resource, {})
+        return [by_node for value, by_node in by_priority.items() if by_node and against.yields_to(value)]
 
     def held(self, node: str, resource: str, against: Priority) -> int:
-        """Leaves out pods that a new pod of priority `against` would preempt."""
-        by_priority = self._totals.get(node, {})
-        return sum(totals[resource] for value, totals in by_priority.items() if against.yields_to(value))
+        return sum(by_node.get(node, 0) for by_node in self.tables(resource, against))
 
 
 @dataclass(frozen=True, slots=True)
