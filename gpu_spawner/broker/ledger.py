@@ -77,6 +77,7 @@ class Ledger:
         self._is_due.set()
 
     def hours_this_week(self, user: str) -> float:
+        self._recorder.look()  # or a pod that went while no hub ran might still count as running
         return self._books.hours_this_week(user, time.time())
 
     async def first_read(self) -> None:

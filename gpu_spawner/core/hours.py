@@ -33,7 +33,8 @@ def make_rows(by: str, totals: Mapping[tuple[str | None, ...], Iterable[float]])
     for key, (held, busy, known, *counts) in totals.items():
         figures = (round(held, 6), round(busy, 6) if known else None, round(known, 6), *map(int, counts))
         rows.append(dict(zip((*KEYS[by], *FIGURES), (*key, *figures), strict=True)))
-    return sorted(rows, key=lambda row: (-row["gpu_hours"], [row[key] or "" for key in KEYS[by]]))
+    # A flat key: thousands of nested ones would set off a full garbage collection, which pauses the hub.
+    return sorted(rows, key=lambda row: (-row["gpu_hours"], *(row[key] or "" for key in KEYS[by])))
 
 
 def to_json(rows: Iterable[Row], is_current: bool) -> str:

@@ -73,7 +73,10 @@ class Store:
 
 def _upsert(connection: Connection) -> Any:
     """A record only ever grows, so a hub that knows less of it than the database cannot shrink it."""
-    insert: Any = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(records)
+    insert: Any = sqlite.insert(records)
+    if connection.dialect.name == "postgresql":
+        # Only with RETURNING does SQLAlchemy send many rows in one round trip.
+        insert = postgresql.insert(records).returning(records.c.claim_id)
     old, new = records.c, insert.excluded
     values = {name: new[name] for name in ("model", "mode", "mig_profile", "cards", "is_open")}
     values["started_at"] = sums.least(old.started_at, new.started_at)

@@ -67,6 +67,7 @@ def make_engine(location: str, must_exist: bool) -> Engine:
 
 def _begin_in_sqlite(connection: Connection) -> None:
     """Python's driver begins no transaction for a CREATE, so a crash could leave half a migration."""
+    connection.exec_driver_sql("PRAGMA temp_store = MEMORY")  # so that a report needs no room on the disk
     # A transaction that has read already does not wait for its turn to write, but fails.
     is_write = connection.get_execution_options().get("is_write")
     connection.exec_driver_sql("BEGIN IMMEDIATE" if is_write else "BEGIN")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from operator import add
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Integer, case, cast, func, select
+from sqlalchemy import ColumnElement, Connection, Double, Integer, case, cast, func, select
 
 from gpu_spawner.core.hours import Row, Span, make_rows
 from gpu_spawner.core.records import HOUR
@@ -27,7 +27,8 @@ def least(one: Any, other: Any) -> Number:
 def _rates() -> list[Number]:
     """GPU-hours a second: held, used and known. A record's use is taken as even over its length."""
     held = _c.cards / float(HOUR)
-    length = func.nullif(greatest(_c.ended_at - _c.started_at, _c.known_seconds), 0.0)
+    # SQLAlchemy casts a divisor of unknown type to NUMERIC, which makes PostgreSQL several times slower.
+    length = func.nullif(greatest(_c.ended_at - _c.started_at, _c.known_seconds), 0.0, type_=Double)
     return [held, held * _c.busy_seconds / length, held * _c.known_seconds / length]
 
 
@@ -44,7 +45,8 @@ def usage(
         func.count(case(((at >= since) & (at < until), 1))) for at in (_c.idle_stop_at, _c.idle_dry_run_at)
     ]
     query = select(*keys, *(_total(rate * seconds) for rate in _rates()), func.count(), *idle)
-    query = query.where(_c.ended_at > since, _c.started_at < until).group_by(*keys)
+    # With the user first, SQLite would read the whole table in the order of that index, whatever the period.
+    query = query.where(_c.ended_at > since, _c.started_at < until).group_by(_c.model, *_WHO[by], _c.mode)
     if users is not None:
         query = query.where(_c.user_name.in_(users))
     totals: dict[tuple[str | None, ...], Any] = {}
