@@ -91,7 +91,7 @@ def test_records_and_the_weeks_hours_survive_kill_9(hub, cluster, store):
     cluster.add(v100(), t4(replicas=4))
     hub.catch_up()
     stays, goes, spent = (hub.user(groups=["budget"]) for _ in range(3))
-    stays.start({"gpu_model": "t4"})
+    environment = stays.start({"gpu_model": "t4"})["spec"]["containers"][0]["env"]
     pod = goes.start({"profile": "own"})
 
     def records():
@@ -101,6 +101,9 @@ def test_records_and_the_weeks_hours_survive_kill_9(hub, cluster, store):
     (row,) = usage(hub, stays.token)
     assert (row["model"], row["mode"], row["busy_gpu_hours"]) == ("T4", "shared", None)
     eventually(lambda: usage(hub, stays.token)[0]["gpu_hours"] > row["gpu_hours"])
+    inside = {each["name"]: each.get("value") for each in environment if "JUPYTERHUB_API" in each["name"]}
+    _, own = CliRunner().invoke(main, ["usage"], env=inside).output.splitlines()
+    assert own.split()[:4] == [stays.name, "T4", "shared", "1"]
     hub.hub.process.signal(signal.SIGKILL)
     hub.hub.process.popen.wait()
 

@@ -1,0 +1,259 @@
+"""The ledger as it follows pods on the real API server, while databases and the API server fail."""
+
+import asyncio
+import json
+import logging
+import signal
+import threading
+import time
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+
+import pytest
+from sqlalchemy import event
+
+from gpu_spawner.broker import ledger as ledger_module
+from gpu_spawner.broker.broker import Broker
+from gpu_spawner.broker.ledger import Ledger
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.records import Holding
+from gpu_spawner.kube import informer
+from gpu_spawner.sandbox import objects
+from gpu_spawner.sandbox.api import path_of
+from gpu_spawner.sandbox.cluster import HUB_NAMESPACE
+from gpu_spawner.store import LedgerError
+from gpu_spawner.store.database import Store
+from tests.broker.test_broker import LOG, connected, until
+from tests.support.nodes import GPU, a100, t4
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch, caplog):
+    monkeypatch.setattr(ledger_module, "RETRY_SECONDS", 0.05)
+    caplog.set_level(logging.INFO)
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(str(tmp_path / "ledger.sqlite"))
+    store.write([])
+    return store
+
+
+@asynccontextmanager
+async def running(cluster, store):
+    async with connected(cluster) as apis:
+        broker = Broker(GpuConfig(), apis, HUB_NAMESPACE, LOG)
+        ledger = Ledger(store, broker, LOG)
+        await until(lambda: broker.is_watching_servers)
+        yield ledger, broker
+    await asyncio.wait(ledger._tasks)
+
+
+def server(cluster, user, node="a100", groups=(), **spec):
+    """Its claim is the user's name."""
+    pod = objects.pod(f"jupyter-{user}", HUB_NAMESPACE, node, {GPU: 1}, **spec)
+    pod["metadata"]["labels"] = {"component": "singleuser-server"}
+    pod["metadata"]["annotations"] = {
+        "hub.jupyter.org/username": user,
+        "gpu-spawner/claim": user,
+        "gpu-spawner/groups": json.dumps(groups),
+    }
+    cluster.add(pod)
+    return path_of(pod)
+
+
+def states(store):
+    return {record.user: record.is_open for record in store.read()}
+
+
+def of(store, user):
+    (found,) = (record for record in store.read() if record.user == user)
+    return found
+
+
+def test_a_record_runs_from_when_the_pod_gets_a_node_until_it_goes(cluster, store):
+    async def check():
+        cluster.add(t4(replicas=4))
+        async with running(cluster, store) as (ledger, broker):
+            never = server(cluster, "never", None, schedulerName="none")
+            pod = server(cluster, "ada", None, ["ml"], schedulerName="none")
+            await until(lambda: len(broker.held_by_user(None)) == 2)
+            cluster.api.delete(never)
+            created = cluster.api.get(pod)["metadata"]["creationTimestamp"]
+            await until(lambda: objects.now() > created)
+            assert await ledger.usage("user", 0, time.time()) == []
+
+            bound = int(time.time())
+            cluster.api.post(
+                f"{pod}/binding", {"metadata": {"name": "jupyter-ada"}, "target": {"name": "t4"}}
+            )
+            await until(lambda: states(store) == {"ada": True})
+            for known, busy in ((10, 4), (5, 99), (1, -1), (0, 0), (-1, 0), (float("nan"), 1)):
+                ledger.add_activity("ada", known, busy)
+            ledger.add_activity("nobody", 1, 1)
+            ledger.mark_idle("nobody", dry_run=False)
+            ledger.mark_idle("ada", dry_run=False)
+            deleted = time.time()
+            cluster.api.delete(pod)
+            await until(lambda: states(store) == {"ada": False} and not ledger.unwritten)
+
+            record = of(store, "ada")
+            assert bound <= record.started_at <= record.idle_stop_at <= deleted <= record.ended_at
+            assert (record.groups, record.holding) == (("ml",), Holding("T4", "shared", None, 1, 0.25))
+            assert (record.known_seconds, record.busy_seconds, record.idle_dry_run_at) == (16, 9, None)
+            assert ledger.hours_this_week("ada") == pytest.approx(record.hours(0, time.time()))
+            (span,) = await ledger.over_time(0, time.time(), 1)
+            assert span.held == pytest.approx(record.hours(0, time.time()), abs=1e-5)
+
+    asyncio.run(check())
+
+
+def test_a_new_hub_continues_what_runs_and_ends_what_went_when_it_was_last_seen(cluster, url):
+    async def check():
+        store = Store(url)
+        store.write([])
+        cluster.add(a100())
+        gone = server(cluster, "gone")
+        server(cluster, "stays")
+        async with running(cluster, store) as (ledger, _):
+            await until(lambda: len(states(store)) == 2)
+            ledger.add_activity("stays", 10, 1)
+            ledger.mark_idle("stays", dry_run=True)
+        before = {user: of(store, user) for user in ("gone", "stays")}
+        cluster.api.delete(gone)
+        cluster.api.patch("/api/v1/nodes/a100", {"metadata": {"labels": {"nvidia.com/gpu.replicas": "2"}}})
+        late = server(cluster, "late")
+        placed = (datetime.fromtimestamp(time.time() - 7200, UTC)).replace(microsecond=0)
+        scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": placed.isoformat()}
+        cluster.api.patch(f"{late}/status", {"status": {"conditions": [scheduled]}})
+        async with running(cluster, store) as (ledger, _):
+            ledger.add_activity("stays", 5, 2)
+            await until(lambda: states(store) == {"gone": False, "stays": True, "late": True})
+            await until(lambda: of(store, "late").holding.cards == 0.5)
+        stays = of(store, "stays")
+        assert of(store, "gone").ended_at == before["gone"].ended_at
+        assert of(store, "late").started_at == placed.timestamp()
+        assert (stays.known_seconds, stays.busy_seconds) == (15, 3)
+        assert stays.idle_dry_run_at == before["stays"].idle_dry_run_at is not None
+        assert (stays.started_at, stays.holding) == (before["stays"].started_at, before["stays"].holding)
+        assert stays.ended_at > before["stays"].ended_at
+
+    asyncio.run(check())
+
+
+def test_a_node_that_is_seen_after_its_pod_still_tells_the_fraction(cluster, store):
+    async def check():
+        server(cluster, "ada", "t4")
+        async with running(cluster, store):
+            await until(lambda: states(store) == {"ada": True})
+            assert of(store, "ada").holding == Holding("unknown", "exclusive", None, 1, 1)
+            cluster.add(t4(replicas=4))
+            await until(lambda: of(store, "ada").holding == Holding("T4", "shared", None, 1, 0.25))
+
+    asyncio.run(check())
+
+
+def test_an_outage_of_the_api_server_closes_nothing(cluster, store, monkeypatch):
+    monkeypatch.setattr(informer, "WATCH_SECONDS", 1)
+    monkeypatch.setattr(informer, "GRACE_SECONDS", 1)
+    api_server = cluster.sandbox.control_plane.api_server
+
+    async def check():
+        cluster.add(a100())
+        server(cluster, "ada")
+        try:
+            async with running(cluster, store) as (ledger, broker):
+                await until(lambda: states(store) == {"ada": True})
+                api_server.signal(signal.SIGSTOP)
+                await until(lambda: not broker.is_watching_servers)
+            assert states(store) == {"ada": True}
+            async with connected(cluster) as apis:  # nor does a hub that starts during one
+                ledger = Ledger(store, Broker(GpuConfig(), apis, HUB_NAMESPACE, LOG), LOG)
+                await until(lambda: ledger.has_read)
+                await ledger.usage("user", 0, time.time())
+                assert states(store) == {"ada": True}
+                assert ledger.hours_this_week("ada") > 0
+                back = time.time()
+                api_server.signal(signal.SIGCONT)
+                await until(lambda: ledger._recorder.current()[0].ended_at > back)
+                assert not ledger.unwritten
+                assert states(store) == {"ada": True}
+        finally:
+            api_server.signal(signal.SIGCONT)
+
+    asyncio.run(check())
+
+
+async def come_and_go(cluster, ledger, groups=()):
+    pod = server(cluster, "brief", groups=groups)
+    await until(lambda: ledger.hours_this_week("brief") > 0 and not ledger.is_writing)
+    cluster.api.delete(pod)
+    await until(lambda: ledger.unwritten == 1)
+    assert ledger.hours_this_week("brief") > 0
+
+
+async def catches_up(ledger, store, caplog):
+    await until(lambda: ledger.is_writing and not ledger.unwritten)
+    assert states(store) == {"brief": False}
+    assert caplog.text.count("cannot write its ledger") == caplog.text.count("writes its ledger again") == 1
+
+
+def test_a_full_disk_loses_nothing_and_reports_go_on(cluster, store, caplog):
+    def no_room(connection, _):
+        if is_full:
+            connection.execute("PRAGMA max_page_count = 1")
+
+    async def check():
+        nonlocal is_full
+        cluster.add(a100())
+        async with running(cluster, store) as (ledger, _):
+            await come_and_go(cluster, ledger, [f"group-{number}" for number in range(1000)])
+            assert await ledger.usage("user", 0, time.time()) == []
+            is_full = False
+            await catches_up(ledger, store, caplog)
+
+    is_full = True
+    event.listen(store._engine, "connect", no_room)
+    asyncio.run(check())
+    assert "database or disk is full" in caplog.text
+
+
+def test_a_database_that_is_down_from_the_start_is_written_later(cluster, postgres, caplog):
+    async def check():
+        cluster.add(a100())
+        store = Store(postgres.new_database())
+        postgres.stop()
+        async with running(cluster, store) as (ledger, _):
+            try:
+                await ledger.first_read()
+                await come_and_go(cluster, ledger)
+                assert not ledger.has_read
+                with pytest.raises(LedgerError, match="cannot be used"):
+                    await ledger.usage("user", 0, time.time())
+            finally:
+                postgres.start()
+            await catches_up(ledger, store, caplog)
+
+    asyncio.run(check())
+    assert postgres.password not in caplog.text
+
+
+def test_a_database_that_hangs_holds_up_only_a_few_threads(cluster, postgres, caplog, monkeypatch):
+    async def check():
+        cluster.add(a100())
+        store = Store(f"{postgres.new_database()}?connect_timeout=0")
+        async with running(cluster, store) as (ledger, _):
+            await until(lambda: ledger.has_read)
+            await ledger.usage("user", 0, time.time())
+            with postgres.frozen(), monkeypatch.context() as impatient:
+                impatient.setattr(ledger_module, "HUNG_SECONDS", 0.2)
+                await come_and_go(cluster, ledger)
+                reports = (ledger.usage("user", 0, time.time()) for _ in range(20))
+                for outcome in await asyncio.gather(*reports, return_exceptions=True):
+                    assert "does not answer" in str(outcome)
+                assert sum(each.name == "gpu-spawner-ledger" for each in threading.enumerate()) == 3
+            await catches_up(ledger, store, caplog)
+            assert len(await ledger.usage("user", 0, time.time())) == 1
+
+    asyncio.run(check())
