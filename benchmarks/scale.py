@@ -77,7 +77,9 @@ def workload(name, node, gpus):
 def fill(sandbox, count):
     kinds = itertools.cycle([a100, v100, t4, lambda name: t4(name, replicas=4)])
     nodes = [next(kinds)(f"node-{index}") for index in range(count)]
-    pods = [workload(f"pod-{n}-{p}", f"node-{n}", int(p == 0)) for n in range(count) for p in range(PODS_A_NODE)]
+    pods = [
+        workload(f"pod-{n}-{p}", f"node-{n}", int(p == 0)) for n in range(count) for p in range(PODS_A_NODE)
+    ]
     sandbox.create(objects.namespace("elsewhere"))
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(sandbox.create, nodes + pods))

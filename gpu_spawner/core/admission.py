@@ -32,7 +32,7 @@ def admit(
         return Refusal("limit", cause)
     if not snapshot.is_readable:
         return _UNREADABLE
-    everywhere = list(find_spots(snapshot, drafts, config, allowance))
+    everywhere = find_spots(snapshot, drafts, config, allowance)
     try:
         spots = suitable(request, everywhere, snapshot, allowance)
         with_room, must_wait = fitting(request, spots, snapshot), False
@@ -97,7 +97,7 @@ def adopt(
     """
     if cause := allowance.why_not(hardware.count_gpus(demand.requests, config.resources)):
         return Refusal("limit", cause)
-    everywhere = list(find_spots(snapshot, lambda model: [demand], config, allowance))
+    everywhere = find_spots(snapshot, lambda model: [demand], config, allowance)
     spots = [spot for spot in everywhere if spot.gpu.resource == resource and not spot.hidden]
     is_limited = allowance.models is not None or allowance.modes is not None
     is_awaited = any(spot.key in snapshot.awaited for spot in spots)
@@ -143,7 +143,7 @@ def refuse(
     reason: Reason, cause: str, drafts: Drafts, snapshot: Snapshot, config: GpuConfig, allowance: Allowance
 ) -> Refusal:
     """A refusal that goes on to say what this user's pod could have instead."""
-    return _refusal(reason, cause, list(find_spots(snapshot, drafts, config, allowance)), snapshot, allowance)
+    return _refusal(reason, cause, find_spots(snapshot, drafts, config, allowance), snapshot, allowance)
 
 
 def _refusal(

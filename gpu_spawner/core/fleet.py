@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from gpu_spawner.core.nodes import Node
 
 Result = TypeVar("Result")
-_MOST_REMEMBERED = 16
+_MOST_REMEMBERED = 32
 
 
 class Fleet(tuple[Node, ...]):

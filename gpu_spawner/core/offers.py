@@ -7,9 +7,9 @@ from typing import Any
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.limits import ANYONE, Allowance
-from gpu_spawner.core.nodes import SIMULATED_LABEL, Node
+from gpu_spawner.core.nodes import SIMULATED_LABEL
 from gpu_spawner.core.snapshot import Snapshot
-from gpu_spawner.core.spots import Drafts, Spot, display_order, spots_on
+from gpu_spawner.core.spots import Drafts, Spot, display_order, find_spots
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,27 +55,19 @@ def find_offers(
 ) -> list[Offer]:
     if allowance.has_no_gpus:
         return []
-    by_model = {model: drafts(model) for model in snapshot.models}
-
-    def stocks_on(nodes: Sequence[Node]) -> list[_Stock]:
-        groups: dict[object, list[Spot]] = {}
-        for spot in spots_on(nodes, by_model, config, allowance):
-            if spot.is_open:
-                groups.setdefault((spot.gpu, id(spot.draft), id(spot.node.planned_by)), []).append(spot)
-        return list(map(_Stock, groups.values()))
-
-    key = (
-        by_model,
-        allowance.models,
-        allowance.modes,
-        allowance.reservations,
-        config,
-        snapshot.startable_nodes,
-    )
+    spots = find_spots(snapshot, drafts, config, allowance)
     kinds: dict[Gpu, list[_Stock]] = {}
-    for stock in snapshot.fleet.remember(key, lambda: stocks_on(snapshot.gpu_nodes)):
+    # The list is remembered with its stocks, so its id cannot be another's.
+    for stock in snapshot.fleet.remember(id(spots), lambda: (spots, _stocks(spots)))[1]:
         kinds.setdefault(stock.gpu, []).append(stock)
     return [_offer(kinds[gpu], snapshot, config, allowance) for gpu in sorted(kinds, key=display_order)]
+
+
+def _stocks(spots: Sequence[Spot]) -> list[_Stock]:
+    groups: dict[object, list[Spot]] = {}
+    for spot in (spot for spot in spots if spot.is_open):
+        groups.setdefault((spot.gpu, id(spot.draft), id(spot.node.planned_by)), []).append(spot)
+    return list(map(_Stock, groups.values()))
 
 
 def _offer(stocks: Sequence[_Stock], snapshot: Snapshot, config: GpuConfig, allowance: Allowance) -> Offer:

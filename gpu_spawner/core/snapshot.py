@@ -103,20 +103,32 @@ class Snapshot:
         """At most how much of a resource this pod could get on the node; exact with full coverage."""
         if (node.name, resource) in self.awaited:
             return 0
-        return self._room(node, resource, self.priority_of(demand), self._claimed)
+        room = node.capacity(resource)
+        for held in self._holders(resource, demand):
+            room -= held.get(node.name, 0)
+        return max(room, 0)
 
     def rooms(self, capacities: Mapping[str, int], resource: str, demand: Demand) -> dict[str, int]:
         """As `room`, for many nodes at once: a page view asks it of every one."""
         rooms = dict(capacities)
-        priority = _against(resource, self.priority_of(demand))
-        for usage in (self.usage, self._claimed) if self.coverage != "none" else ():
-            for held in usage.tables(resource, priority):
-                for name in held.keys() & rooms.keys():
-                    rooms[name] = max(0, rooms[name] - held[name])
+        for held in self._holders(resource, demand):
+            for name in held.keys() & rooms.keys():
+                rooms[name] = max(0, rooms[name] - held[name])
         return rooms | {name: 0 for name, kept in self.awaited if kept == resource and name in rooms}
 
     def lacking(self, node: Node, requests: Amounts, demand: Demand) -> list[str]:
         return [name for name, amount in requests.items() if amount > self.room(node, name, demand)]
+
+    def _holders(self, resource: str, demand: Demand) -> list[Mapping[str, int]]:
+        if (key := (resource, demand.priority_class)) not in self._tables:
+            priority = _against(resource, self.priority_of(demand))
+            counted = (self.usage, self._claimed) if self.coverage != "none" else ()
+            self._tables[key] = [table for usage in counted for table in usage.tables(resource, priority)]
+        return self._tables[key]
+
+    @cached_property
+    def _tables(self) -> dict[tuple[str, str], list[Mapping[str, int]]]:
+        return {}
 
     def _rooms(self, want: Want, kept: set[SpotKey]) -> Iterator[tuple[SpotKey, int]]:
         for name, resource in want.spots - kept:

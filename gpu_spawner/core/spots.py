@@ -73,16 +73,25 @@ def is_pools_taint(taint: Taint, node: Node, config: GpuConfig) -> bool:
     return any(taint in pool.node_taints and pool.has(node.labels) for pool in config.pools)
 
 
-def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance) -> Iterator[Spot]:
-    return spots_on(
-        snapshot.gpu_nodes, {model: drafts(model) for model in snapshot.models}, config, allowance
+def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance) -> list[Spot]:
+    """The same list for as long as the nodes stay the same: do not change it."""
+    by_model = {model: drafts(model) for model in snapshot.models}
+    key = (
+        by_model,
+        allowance.models,
+        allowance.modes,
+        allowance.reservations,
+        config,
+        snapshot.startable_nodes,
+    )
+    return snapshot.fleet.remember(
+        key, lambda: list(_spots_on(snapshot.gpu_nodes, by_model, config, allowance))
     )
 
 
-def spots_on(
+def _spots_on(
     nodes: Iterable[Node], by_model: Mapping[str, Sequence[Demand]], config: GpuConfig, allowance: Allowance
 ) -> Iterator[Spot]:
-    """`by_model` has the drafts of every model in the cluster."""
     models = allowance.allowed_models(by_model)
     for node in nodes:
         is_reserved = bool(allowance.reservations) and any(map(config.reservation_of, node.taints))

@@ -18,12 +18,20 @@ GRACE_SECONDS = 5
 PAGE_SECONDS = 20
 LONGEST_RETRY_SECONDS = 15
 OPTIONAL_RETRY_SECONDS = 60
+_AT_A_TIME = 50
 
 
 class _ApiError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"{status} {message}")
         self.status = status
+
+
+async def _in_turns(items: list[Record]) -> AsyncIterator[list[Record]]:
+    """A few at a time, with the hub's requests served in between."""
+    for start in range(0, len(items), _AT_A_TIME):
+        await asyncio.sleep(0)
+        yield items[start : start + _AT_A_TIME]
 
 
 class Informer(Generic[Record]):
@@ -99,11 +107,14 @@ class Informer(Generic[Record]):
         while True:
             async with self._get(PAGE_SECONDS, limit=PAGE_SIZE, _continue=token) as response:
                 page = json.loads(await response.read())
-            found.update(map(self._read, page.get("items") or ()))
+            async for items in _in_turns(page.get("items") or []):
+                found.update(map(self._read, items))
             if not (token := page["metadata"].get("continue")):
                 break
-        for key in self.records.keys() | found.keys():
-            self._set(key, found.get(key))
+        # What is new goes first, so that nothing looks free meanwhile that is not.
+        async for keys in _in_turns([*found, *(self.records.keys() - found.keys())]):
+            for key in keys:
+                self._set(key, found.get(key))
         self.has_listed = True
         return str(page["metadata"]["resourceVersion"])
 
