@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpu_spawner.core.config import ConfigError, GpuConfig, describe_place, parse_config
+from gpu_spawner.core.config import ConfigError, GpuConfig, Place, describe_place, parse_config
 from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
 
 MAX_CONFIG_MIB = 1
+MAX_MANIFESTS_MIB = 32
 MAX_DUMP_MIB = 512
 
 
@@ -45,7 +46,13 @@ def read_dump(path: str) -> list[Any]:
 
 def read_manifests(path: str) -> str:
     """The text, which `inject` edits. `-` is standard input."""
-    return _read_text(path, MAX_DUMP_MIB)
+    return _read_text(path, MAX_MANIFESTS_MIB)
+
+
+def _line_of(place: Place, lines: dict[tuple[str, ...], int]) -> int:
+    """A key that is missing, or comes from an alias, has the line of what holds it."""
+    path = tuple(str(part).lower() for part in place)
+    return next((lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in lines), 1)
 
 
 def load_config(source: object, check: Callable[[GpuConfig], None] = lambda config: None) -> GpuConfig:
@@ -69,8 +76,7 @@ def load_config(source: object, check: Callable[[GpuConfig], None] = lambda conf
         except ConfigError as error:
             raise InputError(
                 "\n".join(
-                    f"line {lines.get(tuple(str(part).lower() for part in place), 1)}: "
-                    f"{describe_place(place)}: {problem}"
+                    f"line {_line_of(place, lines)}: {describe_place(place)}: {problem}"
                     for place, problem in error.problems
                 )
             ) from None

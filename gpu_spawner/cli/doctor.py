@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, site_options, site_pod
+from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, say, site_options, site_pod
 from gpu_spawner.core import z2jh
 from gpu_spawner.core.doctor import examine
 from gpu_spawner.core.doctor.findings import SEVERITIES, Finding, Severity
@@ -85,7 +85,7 @@ def _print(findings: Sequence[tuple[str, Finding]]) -> None:
         title = click.style(finding.severity.replace("_", " ").upper(), _COLORS[finding.severity], bold=True)
         click.echo(f"{title} [{', '.join(names)}]")
         for line in _lines(finding):
-            click.echo(_folded(line))
+            say(_folded(line))
         click.echo()
 
 

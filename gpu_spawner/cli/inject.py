@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import click
 
 from gpu_spawner.cli.inventory import from_option, load_snapshot
-from gpu_spawner.cli.options import cluster_options, config_option, plain_errors
+from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, say
 from gpu_spawner.core.config import ConfigError, GpuConfig, parse_config
 from gpu_spawner.core.documents import InputError, parse_documents
 from gpu_spawner.core.policy import Reservation
@@ -69,7 +69,7 @@ def inject(
                 else:
                     messages += give_no_gpu(workload, config)
     for message in messages:
-        click.echo(message, err=True)
+        say(message, err=True)
     # As bytes, because kubectl reads UTF-8 whatever the terminal's encoding is.
     click.echo(rewritten(text, before, after).encode(errors="backslashreplace"), nl=False)
 

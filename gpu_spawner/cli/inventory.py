@@ -12,6 +12,7 @@ from gpu_spawner.cli.options import (
     config_option,
     plain_errors,
     print_table,
+    say,
     site_options,
     site_pod,
 )
@@ -124,14 +125,14 @@ def _print_tables(offers: Sequence[Offer], hidden: Sequence[tuple[Node, str]]) -
         click.echo("No GPUs are on offer.")
     for offer in (offer for offer in offers if offer.startup_seconds):
         machines = f"machines that start in about {duration(offer.startup_seconds or 0)}"
-        click.echo(f"The counts of {kind_name(offer.gpu)} include {machines}.")
+        say(f"The counts of {kind_name(offer.gpu)} include {machines}.")
     if any(offer.simulated for offer in offers):
         click.echo("\nThese GPUs are simulated.")
     if hidden:
         click.echo("\nHidden GPU nodes:")
     for node, reason in hidden:
         gpus = ", ".join(f"{supply.units} {kind_name(supply.gpu)}" for supply in node.supplies)
-        click.echo(f"  {node.name} ({gpus}) {reason}" if gpus else f"  {node.name} {reason}")
+        say(f"  {node.name} ({gpus}) {reason}" if gpus else f"  {node.name} {reason}")
 
 
 def _row(offer: Offer) -> tuple[object, ...]:

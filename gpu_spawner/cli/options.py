@@ -1,4 +1,4 @@
-"""Options that several commands have, and how they print a table."""
+"""Options that several commands have, and how they print."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +13,7 @@ from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.wording import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -54,7 +55,16 @@ def plain_errors() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException(_printable_lines(str(error))) from None
+
+
+def say(text: str, err: bool = False) -> None:
+    """For words that quote a file or a cluster, whose control characters must not reach the terminal."""
+    click.echo(_printable_lines(text), err=err)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -64,5 +74,5 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in titles:
         table.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*("unknown" if cell is None else str(cell) for cell in row))
+        table.add_row(*("unknown" if cell is None else printable(str(cell)) for cell in row))
     console.print(table)

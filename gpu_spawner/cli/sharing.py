@@ -3,13 +3,15 @@
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_spawner.cli.options import cluster_options, plain_errors
+from gpu_spawner.cli.options import cluster_options, plain_errors, say
 from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.fields import ObjectName
 from gpu_spawner.core.sharing_diff import describe, refusal
 from gpu_spawner.core.sharing_manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, printed
 from gpu_spawner.core.sharing_operator import Installation
 from gpu_spawner.core.sharing_plan import Plan, holders, make_plan
+from gpu_spawner.core.wording import printable
 from gpu_spawner.files import load_config
 
 _COLORS = {"+": "green", "-": "red"}
@@ -111,12 +113,12 @@ def _propose(config_file: str, installation: Installation) -> tuple[GpuConfig, P
         )
     (plan,) = plans
     for line in [] if plan.is_empty else describe(plan, installation):
-        click.secho(line, fg=_COLORS.get(line[0]))
+        click.secho(printable(line), fg=_COLORS.get(line[0]))
     for note in plan.notes:
-        click.echo(note, err=True)
+        say(note, err=True)
     return config, plan
 
 
 def _refuse_if_in_use(plan: Plan, installation: Installation, config: GpuConfig) -> None:
     if pods := holders(plan, installation, config.resources):
-        raise click.ClickException(refusal(plan, pods))
+        raise InputError(refusal(plan, pods))

@@ -15,7 +15,8 @@ import click
 
 from gpu_spawner.cli.options import plain_errors, print_table
 from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.hours import KEYS, Row, printable, to_csv
+from gpu_spawner.core.hours import KEYS, Row, to_csv
+from gpu_spawner.core.wording import printable
 from gpu_spawner.store.period import read_period
 
 _TOKEN = "JUPYTERHUB_API_TOKEN"
@@ -78,9 +79,12 @@ def _read_ledger(location: str, by: str, since: float, until: float) -> list[Row
 
 def _api_of(hub: str) -> str:
     """From any address that a browser shows on one of the hub's own pages."""
-    if not re.match(r"https?://[^/\[]|https?://\[[0-9a-f:]+\]", hub := hub.strip(), re.IGNORECASE):
+    try:
+        parts = urlsplit(hub.strip())
+    except ValueError:
+        parts = urlsplit("")
+    if parts.scheme not in ("http", "https") or not parts.netloc:
         raise InputError("--hub must be an address such as https://jupyter.example.org")
-    parts = urlsplit(hub)
     base = re.sub(r"/hub(/(?!hub(/|$)).*)?$", "", parts.path).rstrip("/")
     return f"{parts.scheme}://{parts.netloc}{base}/hub/api"
 
@@ -114,7 +118,7 @@ def _reason(error: HTTPError) -> str:
 def _object_in(body: bytes) -> dict[str, Any]:
     try:
         found = json.loads(body)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return found if isinstance(found, dict) else {}
 
@@ -129,7 +133,7 @@ def _print(by: str, rows: Sequence[Row]) -> None:
     def cells(row: Row) -> tuple[object, ...]:
         busy, known = row["busy_gpu_hours"], row["known_gpu_hours"]
         return (
-            *(printable(row[key] or "(none)") for key in KEYS[by]),
+            *(row[key] or "(none)" for key in KEYS[by]),
             row["servers"],
             f"{row['gpu_hours']:.2f}",
             None if busy is None else f"{busy:.2f}",

@@ -17,6 +17,7 @@ from gpu_spawner.cli.options import (
     config_option,
     plain_errors,
     print_table,
+    say,
     site_options,
     site_pod,
 )
@@ -148,7 +149,7 @@ def verify(
 
 def _tell(news: str) -> None:
     with suppress(OSError):  # the terminal may have been closed, and the pods must still be removed
-        click.echo(news, err=True)
+        say(news, err=True)
 
 
 def _request(model: str | None, mode: str | None, mig_profile: str | None) -> Request:
@@ -237,7 +238,7 @@ def _print(conclusions: Sequence[Conclusion], is_simulated: bool) -> None:
     click.echo()
     for each in conclusions:
         if each.result != "passed" or len(each.pods) > 1:
-            click.echo(f"{_title(each.gpu)}: {each.result}. {each.message}")
+            say(f"{_title(each.gpu)}: {each.result}. {each.message}")
     counts = Counter(each.result for each in conclusions)
     summary = f"Offers: {listing(f'{number} {result}' for result, number in counts.items())}."
     click.echo(f"{summary} Nothing was tested." if counts.keys() == {"skipped"} else summary)

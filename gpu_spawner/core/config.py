@@ -3,12 +3,13 @@
 import difflib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, ValidationError
 
 from gpu_spawner.core import hardware
-from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.documents import InputError, check_size
 from gpu_spawner.core.fields import (
     Count,
     Duration,
@@ -29,6 +30,11 @@ from gpu_spawner.core.sharing import SharingEntry, sharing_problems
 from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
+
+MAX_VALUES = 100_000
+MAX_ENTRIES = 500
+"""In each of the lists whose entries are compared with one another."""
+_MOST_PROBLEMS = 20
 
 
 class ConfigError(InputError):
@@ -134,10 +140,16 @@ class GpuConfig(Section):
 
 def parse_config(data: object) -> GpuConfig:
     try:
+        check_size(data, MAX_VALUES)
         config = GpuConfig.model_validate(data)
+    except InputError as error:
+        raise ConfigError([((), str(error))]) from None
     except ValidationError as error:
-        raise ConfigError([_explain(problem) for problem in error.errors()]) from None
-    if problems := list(_contradictions(config)):
+        raise ConfigError([_explain(problem) for problem in error.errors()[:_MOST_PROBLEMS]]) from None
+    for key in ("reservations", "pools", "sharing"):
+        if len(getattr(config, key)) > MAX_ENTRIES:
+            raise ConfigError([((key,), f"it has more than {MAX_ENTRIES} entries")])
+    if problems := list(islice(_contradictions(config), _MOST_PROBLEMS)):
         raise ConfigError(problems)
     return config
 

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,15 +11,38 @@ import yaml
 
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 1_000_000
-
-_Loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
-for _tag in ("timestamp", "value"):  # to Kubernetes, a date and a lone `=` are text
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+"""Text counts as one more for every ten characters."""
+_LONGEST_NUMBER = 100
+_TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
 
 class InputError(ValueError):
     """A file or a setting that cannot be used. The message is for whoever wrote it."""
+
+
+def _construct_plain(loader: Any, node: Any) -> object:
+    """PyYAML trusts a tag such as `!!bool`, and takes quadratic time over a long `1:1:1`, a number to it."""
+    text = loader.construct_scalar(node)
+    try:
+        return (
+            text if len(text) > _LONGEST_NUMBER else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
+        )
+    except (LookupError, ValueError):
+        problem = f"{text[:40]!r} is no {node.tag.removeprefix(_TAG)}"
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
+
+_Loader: Any = type("Loader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+# Only JSON's types, as for Kubernetes, to which a date and a lone `=` are text.
+for _tags, _construct in (
+    ("timestamp value binary", _Loader.construct_yaml_str),
+    ("set", _Loader.construct_yaml_map),
+    ("omap pairs", _Loader.construct_yaml_seq),
+    ("bool int float", _construct_plain),
+):
+    for _tag in _tags.split():
+        _Loader.add_constructor(_TAG + _tag, _construct)
 
 
 def decode(data: bytes) -> str:
@@ -43,7 +67,7 @@ def parse_documents(text: str) -> list[Any]:
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _parse_yaml(text)
     try:
-        return list(_parse_json(text))
+        documents = list(_parse_json(text))
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except ValueError as error:
@@ -51,6 +75,22 @@ def parse_documents(text: str) -> list[Any]:
             return _parse_yaml(text)  # JSON documents between `---` lines, or with comments
         except InputError:
             raise InputError(f"not valid JSON: {error}") from None
+    for document in documents:
+        check_size(document)
+    return documents
+
+
+def check_size(tree: object, most_values: float = math.inf) -> None:
+    """Level by level, so that it is safe on what would overflow the stack, or contains itself."""
+    level, values = [tree], 0
+    for _ in range(MAX_DEPTH + 1):
+        parents = [each for each in level if isinstance(each, (dict, list))]
+        if not parents:
+            return
+        if (values := values + sum(map(len, parents))) > most_values:
+            raise InputError(f"it has more than {most_values:,} values")
+        level = [child for each in parents for child in (each.values() if isinstance(each, dict) else each)]
+    raise InputError(_TOO_DEEP)
 
 
 def _parse_json(text: str) -> Iterator[Any]:
@@ -77,35 +117,40 @@ def _parse_yaml(text: str) -> list[Any]:
 
 def _check_shape(text: str) -> None:
     """Refuse, before anything is built, what would overflow the parser's stack or grow without bound."""
-    sizes: dict[str, int] = {}
+    anchors: dict[str | None, tuple[int, int]] = {}  # the values and the levels that each stands for
     open_collections: list[tuple[str | None, int]] = []
+    deepest = [0]  # the lowest level reached in the stream, and in each open collection
     values = aliased = 0
     for event in yaml.parse(text, _Loader):
-        values += 1
-        if isinstance(event, yaml.CollectionStartEvent):
+        if isinstance(event, yaml.ScalarEvent):
+            values += (size := 1 + len(event.value) // 10)
+            anchors[event.anchor] = size, 0
+        elif isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, values))
-            if event.anchor:
-                sizes[event.anchor] = MAX_ALIASED_VALUES + 1  # an alias inside its own anchor never ends
-            if len(open_collections) > MAX_DEPTH:
-                raise InputError(_TOO_DEEP)
+            deepest.append(len(open_collections))
+            values += 1
+            anchors[event.anchor] = MAX_ALIASED_VALUES + 1, 0  # an alias inside its own anchor never ends
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            if anchor:
-                sizes[anchor] = values - start
+            (anchor, start), reached = open_collections.pop(), deepest.pop()
+            anchors[anchor] = values - start, reached - len(open_collections)
+            deepest[-1] = max(deepest[-1], reached)
         elif isinstance(event, yaml.AliasEvent):
-            size = sizes.get(event.anchor or "", 1)
-            values += size
-            aliased += size
+            size, levels = anchors.get(event.anchor, (1, 0))
+            values, aliased = values + size, aliased + size
+            deepest[-1] = max(deepest[-1], len(open_collections) + levels)
             if aliased > MAX_ALIASED_VALUES:
                 raise InputError(f"its aliases expand to more than {MAX_ALIASED_VALUES:,} values")
+        if deepest[-1] > MAX_DEPTH:
+            raise InputError(_TOO_DEEP)
 
 
 def key_lines(text: str) -> dict[tuple[str, ...], int]:
     """The line of each key and list item of a document that `parse_documents` accepted, by its path.
 
-    Refuses a repeated key, whose first value YAML would silently drop.
+    What is under an alias has none. Refuses a repeated key, whose first value YAML would silently drop.
     """
     lines: dict[tuple[str, ...], int] = {}
+    seen: set[yaml.Node] = set()
 
     def walk(node: yaml.Node, path: tuple[str, ...]) -> None:
         children: Sequence[tuple[str, yaml.Node, yaml.Node]] = ()
@@ -117,7 +162,9 @@ def key_lines(text: str) -> dict[tuple[str, ...], int]:
             if (*path, name) in lines and name != "<<":
                 raise InputError(f"line {marked.start_mark.line + 1}: {name} is given twice")
             lines[(*path, name)] = marked.start_mark.line + 1
-            walk(child, (*path, name))
+            if child not in seen:
+                seen.add(child)
+                walk(child, (*path, name))
 
     try:
         for document in yaml.compose_all(text, _Loader):

@@ -46,7 +46,8 @@ def read_slice(manifest: Mapping[str, Any]) -> Slice | None:
     if spec["driver"] != DRIVER or not spec.get("nodeName"):
         return None
     devices = tuple(filter(None, map(_read_device, spec.get("devices") or ())))
-    return Slice(spec["pool"]["name"], int(spec["pool"].get("generation") or 0), spec["nodeName"], devices)
+    pool = spec["pool"]
+    return Slice(str(pool["name"]), int(pool.get("generation") or 0), str(spec["nodeName"]), devices)
 
 
 def _read_device(device: Mapping[str, Any]) -> Device | None:
@@ -74,11 +75,11 @@ def _read_device(device: Mapping[str, Any]) -> Device | None:
     )
     mig_profile = profile.lower().replace("+", ".") if kind == "mig" and profile else None
     gpu = replace(declared_gpu(product, resource, mig_profile, False, memory_gb), selector=selector)
-    card = next((each["counterSet"] for each in device.get("consumesCounters") or ()), None)
+    card = next((str(each["counterSet"]) for each in device.get("consumesCounters") or ()), None)
     is_tainted = any(
         taint.get("effect") in ("NoSchedule", "NoExecute") for taint in device.get("taints") or ()
     )
-    return Device(device["name"], gpu, not is_tainted and not (card and kind == "mig"), card)
+    return Device(str(device["name"]), gpu, not is_tainted and not (card and kind == "mig"), card)
 
 
 def read_allocation(manifest: Mapping[str, Any]) -> frozenset[DeviceKey] | None:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpu_spawner.core.wording import printable
+
 KEYS = {"user": ("user", "model", "mode"), "group": ("group", "model", "mode"), "model": ("model", "mode")}
 """What tells the rows of a report apart, for each value of `by`."""
 FIGURES = ("gpu_hours", "busy_gpu_hours", "known_gpu_hours", "servers", "idle_stops", "idle_dry_runs")
@@ -40,11 +42,6 @@ def make_rows(by: str, totals: Mapping[tuple[str | None, ...], Iterable[float]])
 def to_json(rows: Iterable[Row], is_current: bool) -> str:
     # Row by row, because one call for them all would keep other threads waiting until it was done.
     return f'{{"usage": [{", ".join(map(json.dumps, rows))}], "is_current": {json.dumps(is_current)}}}'
-
-
-def printable(text: str) -> str:
-    """With no line break, and nothing that steers a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def to_csv(by: str, rows: Iterable[Row]) -> str:

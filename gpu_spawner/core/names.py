@@ -6,10 +6,12 @@ from functools import lru_cache
 
 VENDORS = {"nvidia": "NVIDIA", "amd": "AMD", "intel": "Intel"}
 _VENDOR_WORDS = {*VENDORS, "tesla", "geforce", "graphics"}
+LONGEST_NAME = 200
+"""The rest is passed over, because matching takes time by the cube of a name's words."""
 
 
 def _split(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?i)\b(\d+)[\s_-]+(gb)\b", r"\1\2", text))
+    return re.findall(r"[^\W_]+", re.sub(r"(?i)\b(\d+)[\s_-]+(gb)\b", r"\1\2", text[:LONGEST_NAME]))
 
 
 def words(text: str) -> list[str]:

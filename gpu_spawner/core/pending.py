@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, Literal
 
 from gpu_spawner.core.grant import Grant
@@ -42,13 +44,13 @@ _ROWS: tuple[tuple[str, str, Outlook, str], ...] = (
     ("NotTriggerScaleUp", "", "passes", "The autoscaler is not starting a machine just now."),
     ("FailedScaleUp", "", "passes",
      "The cloud could not start a machine, and the autoscaler will try again."),
-    ("FailedScheduling", rf"(?=.*insufficient).*({WRONG_ZONE})", "full",
+    ("FailedScheduling", rf"^(?=.*insufficient).*({WRONG_ZONE})", "full",
      "The free GPUs are not in the zone of your storage, so your server waits for another."),
     ("FailedScheduling", r"insufficient \S+/|cannot allocate all claims", "full",
      "The GPUs that suit your server are in use, so it waits."),
     ("FailedScheduling", r"insufficient|too many pods", "full",
      "The machines that have your GPU are short of CPU or memory, so your server waits."),
-    ("FailedScheduling", rf"(?=.*(not-ready|unreachable|unschedulable)).*({WRONG_ZONE})", "passes",
+    ("FailedScheduling", rf"^(?=.*(not-ready|unreachable|unschedulable)).*({WRONG_ZONE})", "passes",
      "No working machine in the zone of your storage has such a GPU at the moment."),
     ("FailedScheduling", WRONG_ZONE, "hopeless",
      "Your storage is in a zone that has no such GPU: choose another model, or ask your admin."),
@@ -154,12 +156,21 @@ def hopeless(seen: Sequence[Explanation], is_placed: bool, grant: Grant) -> Expl
 def explain_rejection(message: str) -> Explanation:
     """Why the API server would not create the pod."""
     raw = message[:_LONGEST_RAW]
-    if not (found := re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", raw)):
-        return Explanation("Kubernetes rejected your server's pod: tell your admin.", raw, "hopeless")
-    asked, hard = (dict(re.findall(r"([^,=]+)=([^,]+)", part)) for part in found.groups())
+    if found := re.search(r"exceeded quota: .*requested: (\S+), used: \S+, limited: (\S+)", raw):
+        with suppress(ValueError):  # it may be cut short, or come from a webhook
+            return _explain_quota(_amounts_in(found[1]), _amounts_in(found[2]), raw)
+    return Explanation("Kubernetes rejected your server's pod: tell your admin.", raw, "hopeless")
+
+
+def _amounts_in(text: str) -> dict[str, Decimal]:
+    pairs = (part.split("=") for part in text.split(",") if part)
+    return {name: parse_quantity(amount) for name, amount in pairs}
+
+
+def _explain_quota(asked: Mapping[str, Decimal], hard: Mapping[str, Decimal], raw: str) -> Explanation:
     what = listing(
         "GPUs" if may_be_gpu_resource(name) or "mig" in name else name.split(".")[-1] for name in asked
     )
-    if any(parse_quantity(amount) > parse_quantity(hard.get(name, amount)) for name, amount in asked.items()):
+    if any(amount > hard.get(name, amount) for name, amount in asked.items()):
         return Explanation(f"Your server needs more than the hub's whole quota of {what}.", raw, "hopeless")
     return Explanation(f"The hub's quota of {what} is used up by other servers.", raw)

@@ -114,7 +114,7 @@ def read_demand(spec: Mapping[str, Any]) -> Demand:
     selector = spec.get("nodeSelector") or {}
     return Demand(
         requests=requests_of(spec),
-        selector=tuple(Requirement(key, "In", (str(value),)) for key, value in selector.items()),
+        selector=tuple(Requirement(str(key), "In", (str(value),)) for key, value in selector.items()),
         terms=tuple(map(Term.from_manifest, required_terms(spec))),
         tolerations=tuple(map(Toleration.from_manifest, spec.get("tolerations") or ())),
         priority_class=spec.get("priorityClassName") or "",

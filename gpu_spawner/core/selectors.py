@@ -51,7 +51,9 @@ class Term:
     def from_manifest(cls, term: Mapping[str, Any]) -> "Term":
         def read(part: str) -> tuple[Requirement, ...]:
             return tuple(
-                Requirement(item["key"], item["operator"], tuple(map(str, item.get("values") or ())))
+                Requirement(
+                    str(item["key"]), str(item["operator"]), tuple(map(str, item.get("values") or ()))
+                )
                 for item in term.get(part) or ()
             )
 

@@ -1,15 +1,35 @@
 """A user's server that has GPUs, or is about to."""
 
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION, GROUPS_ANNOTATION
 from gpu_spawner.core.pods import Demand, read_demand
 
 _SCHEDULED = ("PodScheduled", "True")
+
+Value = TypeVar("Value")
+
+
+class _Facts(BaseModel):
+    """Those of `Grant.facts`. Another release may have written fewer, or more."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    resource: str
+    model: str | None = None
+    mode: str | None = None
+    mig_profile: str | None = None
+    memory_gb: int | None = None
+    shared: bool = False
+    count: int = 0
+
+
+_GRANT, _GROUPS = TypeAdapter(_Facts), TypeAdapter(tuple[str, ...])
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +59,26 @@ def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) ->
     )
     if not user or not gpus or metadata.get("deletionTimestamp"):
         return None
-    node = manifest["spec"].get("nodeName")
+    node, facts = manifest["spec"].get("nodeName"), _read(_GRANT, annotations.get(GRANT_ANNOTATION))
     return Server(
         user=user,
         name=annotations.get("hub.jupyter.org/servername") or "",
         gpus=gpus,
         demand=demand,
         claim_id=annotations.get(CLAIM_ANNOTATION),
-        grant=json.loads(annotations.get(GRANT_ANNOTATION) or "null"),
+        grant=facts.model_dump(exclude_unset=True) if facts else None,
         node=node,
         placed_at=_placed_at(manifest) if node else None,
-        groups=tuple(json.loads(annotations.get(GROUPS_ANNOTATION) or "[]")),
+        groups=_read(_GROUPS, annotations.get(GROUPS_ANNOTATION)) or (),
     )
+
+
+def _read(shape: TypeAdapter[Value], annotation: str | None) -> Value | None:
+    """A damaged annotation counts as none, so that the server's GPUs still count against its user."""
+    try:
+        return shape.validate_json(annotation) if annotation else None
+    except ValidationError:
+        return None
 
 
 def _placed_at(manifest: Mapping[str, Any]) -> str | None:

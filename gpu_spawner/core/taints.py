@@ -78,7 +78,7 @@ class Toleration:
     @classmethod
     def from_manifest(cls, item: dict[str, Any]) -> Self:
         value = None if item.get("operator") == "Exists" else str(item.get("value") or "")
-        return cls(item.get("key") or "", value, item.get("effect") or "")
+        return cls(str(item.get("key") or ""), value, str(item.get("effect") or ""))
 
     def to_manifest(self) -> dict[str, str]:
         manifest = {"key": self.key, "operator": "Exists"}

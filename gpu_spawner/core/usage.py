@@ -49,7 +49,7 @@ class PriorityClass:
 
 def read_priority_class(manifest: Mapping[str, Any]) -> PriorityClass:
     priority = Priority(int(manifest["value"]), manifest.get("preemptionPolicy") != "Never")
-    return PriorityClass(manifest["metadata"]["name"], priority, bool(manifest.get("globalDefault")))
+    return PriorityClass(str(manifest["metadata"]["name"]), priority, bool(manifest.get("globalDefault")))
 
 
 def priorities_of(classes: Iterable[PriorityClass]) -> dict[str, Priority]:

@@ -15,6 +15,11 @@ def listing(items: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(unique[:-1])} {last} {unique[-1]}" if len(unique) > 1 else "".join(unique)
 
 
+def printable(text: str) -> str:
+    """With no line break, and nothing that steers a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 def gpus(count: int, kind: str = "") -> str:
     return " ".join(filter(None, (str(count), kind, "GPU" if count == 1 else "GPUs")))
 

@@ -107,7 +107,7 @@ class _Editor:
     def _pairs(
         self, node: Node, old: Any, new: Any, spans: list[tuple[int, int]], column: int
     ) -> Iterator[tuple[int | None, str]]:
-        names = [key.value for key, _ in node.value]
+        names = {key.value for key, _ in node.value}
         for index, ((key, value), (start, end)) in enumerate(zip(node.value, spans, strict=True)):
             name = key.value
             if name not in old or (name in new and old[name] == new[name]):  # such as `<<`
@@ -156,12 +156,13 @@ def _origins(old: Sequence[Any], new: Sequence[Any]) -> list[int | None]:
         return item.get("name") if isinstance(item, dict) else None
 
     origins: list[int | None] = [i if old[i : i + 1] == [item] else None for i, item in enumerate(new)]
-    unused = [index for index in range(len(old)) if index not in origins]
+    unused = sorted(set(range(len(old))).difference(origins))
     for key in (lambda item: item, name):
         for place, item in enumerate(new):
             if origins[place] is None:
                 origins[place] = index = next((i for i in unused if key(old[i]) == key(item)), None)
-                unused = [i for i in unused if i != index]
+                if index is not None:
+                    unused.remove(index)
     return origins
 
 
