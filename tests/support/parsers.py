@@ -1,0 +1,299 @@
+"""Every parser, with good input for it and the one error that it may raise.
+
+Each is followed by what uses its result, because a value that breaks the next step was not read safely.
+"""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from gpu_spawner.checks.visibility import count_left
+from gpu_spawner.cli.options import site_pod
+from gpu_spawner.cli.usage import _api_of
+from gpu_spawner.core.config import parse_config
+from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
+from gpu_spawner.core.fields import Duration
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION, GROUPS_ANNOTATION
+from gpu_spawner.core.idle import Report
+from gpu_spawner.core.pending import explain, explain_rejection
+from gpu_spawner.core.quantity import parse_amounts
+from gpu_spawner.core.records import holding_of
+from gpu_spawner.core.request import MalformedRequest, Request, parse_form, parse_request
+from gpu_spawner.core.servers import read_server
+from gpu_spawner.core.sharing_manifests import printed
+from gpu_spawner.core.sharing_operator import digest
+from gpu_spawner.core.spots import why_hidden
+from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.verify.probe import is_such, own_words, read_devices
+from gpu_spawner.core.workloads import find_workloads
+from gpu_spawner.core.workloads_placement import give_gpu, give_no_gpu
+from gpu_spawner.core.workloads_text import normalized, rewritten
+from gpu_spawner.core.workloads_tree import unshared
+from gpu_spawner.nvml.granted import mismatch, read_grant
+from gpu_spawner.nvml.sample import blank_device
+from gpu_spawner.sandbox.dra import device
+from gpu_spawner.sandbox.objects import node
+from gpu_spawner.store.period import read_period
+from tests.support.nodes import GPU, L4, a100, dra_node, priority_class, t4
+from tests.support.workloads import VERSIONS, workload
+from tests.support.world import World, job
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+CONFIG = {
+    "tolerate": ["gpu=server:NoSchedule"],
+    "keep_cpu_tolerations": False,
+    "watch": "cluster",
+    "models": {"T4": {"label": "Small", "description": "Für Kurse", "override": {"image": "small"}}},
+    "pod": {
+        "runtime_class": "nvidia",
+        "shm_size": "8Gi",
+        "scheduler": {"kind": "kueue", "queue": "all", "group_queues": {"lab": "own"}},
+    },
+    "resources": {"example.org/a40": "A40"},
+    "limits": [
+        {"max_gpus": 2, "default_gpus": 1, "modes": ["exclusive", "shared"], "gpu_hours_per_week": 12.5},
+        {"groups": ["lab"], "users": ["ada"], "models": ["A100", "T4"], "group_max_gpus": 8},
+    ],
+    "reservations": [{"name": "course", "groups": ["class"], "taint": "reserved=course:NoSchedule"}],
+    "pools": [
+        {"model": "L4", "per_node": 2, "node_selector": {"pool": "l4"}, "max_nodes": 3, "startup": "10m"},
+        {
+            "model": "H100",
+            "per_node": 7,
+            "node_selector": {"pool": "h"},
+            "mig_profile": "1g.10gb",
+            "taints": ["a"],
+        },
+    ],
+    "max_wait": "1h 30m",
+    "max_waiting": 5,
+    "ledger_url": "sqlite:///hours.sqlite",
+    "sharing": [
+        {"name": "big", "model": "A100 40GB", "replicas": {"mig-1g.5gb": 2}, "mig_layout": "all-1g.5gb"},
+        {"name": "small", "node_selector": {"pool": "t4"}, "replicas": 4, "rename": True},
+    ],
+    "idle": {"stop_after": "2h", "warn_before": "10m", "exempt_groups": ["lab"], "dry_run": True},
+}
+_TERM = {"matchExpressions": [{"key": "nvidia.com/gpu.count", "operator": "Gt", "values": ["0"]}]}
+_SPEC = {
+    "nodeSelector": {"nvidia.com/gpu.present": "true"},
+    "affinity": {
+        "nodeAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [_TERM]},
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1, "preference": _TERM}],
+        }
+    },
+    "tolerations": [{"key": GPU, "operator": "Equal", "value": "present", "effect": "NoSchedule"}],
+    "priorityClassName": "high",
+    "volumes": [{"name": "data", "emptyDir": {}}],
+}
+_CONTAINER = {"name": "main", "env": [{"name": "A", "value": "1"}], "resources": {"limits": {GPU: 1}}}
+_WAITING = job(None, {GPU: 1, "cpu": "500m"}, "waiting", priority=5, overhead={"cpu": "1"}, **_SPEC)
+_WAITING["metadata"]["annotations"] = {CLAIM_ANNOTATION: "claim", "hub.jupyter.org/username": "ada"}
+_CLAIM = {
+    "kind": "ResourceClaim",
+    "metadata": {"name": "theirs"},
+    "status": {
+        "allocation": {
+            "devices": {"results": [{"driver": "gpu.nvidia.com", "pool": "mixed", "device": "gpu-0"}]}
+        }
+    },
+}
+NODES = [
+    [a100(slices={"1g.5gb": 7}), t4(replicas=4)],
+    [node("amd", {"amd.com/gpu": 2}, {"amd.com/gpu.product-name": "MI300X", "amd.com/gpu.vram": "192G"})],
+    [node("intel", {"gpu.intel.com/i915": 4}, {"gpu.intel.com/product": "Flex_170"})],
+    [node("cloud", {GPU: 1}, {"node.kubernetes.io/instance-type": "g5.xlarge"}, ["other=team:NoExecute"])],
+]
+PODS = [t4(), job("t4", {GPU: 1}, initContainers=[_CONTAINER]), _WAITING, priority_class("high", 5)]
+DRA = [*dra_node(devices=(L4, device("NVIDIA A100-SXM4-40GB", 4864, "1g.5gb"))), _CLAIM]
+_WORLD = World(a100(), t4(replicas=4), *DRA)
+_GRANT = _WORLD.ask(model="A100", mode="exclusive")
+_GPUS = [{**blank_device(0), "name": "NVIDIA A100", "uuid": "GPU-12ab", "memory_total_bytes": 2**35}]
+_ALIASED = """\
+kind: Pod  # with a comment
+apiVersion: v1
+metadata: {name: &name train}
+spec:
+  containers:
+  - &a
+    name: *name
+    command: ["sh", 'x']
+    args:
+    - |
+      echo 1
+  - <<: *a
+    name: second
+"""
+
+
+@dataclass(frozen=True)
+class Parser:
+    read: Callable
+    samples: list
+    error: type[Exception] | tuple[()] = ()
+
+    def survives(self, value):
+        """True for a value, and False for its own error. It raises anything else."""
+        try:
+            self.read(value)
+        except self.error as error:
+            if not str(error).strip():
+                raise
+            return False
+        return True
+
+
+def _use(world):
+    json.dumps([offer.to_json() for offer in world.offers], allow_nan=False)
+    for each in sorted(world.snapshot.running_nodes, key=lambda each: each.name):
+        why_hidden(each, world.draft, world.config)
+    world.take(count=1)
+    world.ask(model="a100 80gb")
+
+
+def _request(options):
+    request = parse_request(options)
+    assert parse_request(json.loads(json.dumps(request.to_options()))) == request
+    verdict = _WORLD.ask(**{key.removeprefix("gpu_"): v for key, v in request.to_options().items()})
+    getattr(verdict, "message", "").encode()
+
+
+def _config(data):
+    world = World(NODES[0][1], config=data, groups=["lab"])
+    _use(world)
+    printed(world.config.sharing, "name", "namespace")
+
+
+def _file(text):
+    text = decode(text.encode(errors="surrogatepass"))
+    documents = parse_documents(text)
+    key_lines(text)
+    for document in documents:
+        parse_config(document)
+
+
+def _inject(text, request=Request(1, "A100", "exclusive")):  # noqa: B008
+    before = parse_documents(text := normalized(decode(text.encode(errors="surrogatepass"))))
+    after = unshared(before)
+    for each in find_workloads(after):
+        give_gpu(each, request, _WORLD.snapshot, _WORLD.config) if request else give_no_gpu(
+            each, _WORLD.config
+        )
+    return rewritten(text, before, after)
+
+
+def _inject_object(manifest):
+    for dump in (json.dumps, lambda value: yaml.dump(value, Dumper=yaml.CSafeDumper, sort_keys=False)):
+        with suppress(UnicodeError):  # half a surrogate pair, which libyaml does not write
+            text = dump(manifest)
+    _inject(text)
+
+
+def _take_back(record):
+    pod = json.loads(_INJECTED)
+    pod["metadata"]["annotations"]["gpu-spawner/injected"] = _as_text(record)
+    _inject(json.dumps(pod), None)
+
+
+def _annotations(values):
+    own = {key: _as_text(value) for key, value in values.items()}
+    metadata = {"annotations": _WAITING["metadata"]["annotations"] | own}
+    server = read_server({**_WAITING, "metadata": metadata}, ())
+    holding = holding_of(server, None, ())
+    assert server.gpus == holding.count == 1
+    "".join([holding.model, holding.mig_profile or "", *server.groups]).encode()
+
+
+def _environment(values):
+    mismatch(read_grant({str(key): str(value) for key, value in values.items()}), _GPUS)
+
+
+def _message(text):
+    reason, _, message = text.partition(" ")
+    explain(reason, message)
+
+
+def _termination(report):
+    assert own_words(report).isprintable()
+    for each in read_devices(report):
+        assert str(each).isprintable()
+        is_such(each, _GRANT.gpu)
+
+
+def _period(text):
+    start, end = read_period(*text.partition("|")[::2], now=1.8e9)
+    assert start <= end
+
+
+def _as_text(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+_INJECTED = _inject(json.dumps(workload("Pod", containers=[_CONTAINER], **_SPEC)))
+_RECORD = json.loads(_INJECTED)["metadata"]["annotations"]["gpu-spawner/injected"]
+_OPTIONS = {"gpu_count": 1, "gpu_model": "A100", "gpu_mode": "mig", "gpu_mig_profile": "1g.5gb"}
+_REPORT = {"use": "busy", "utilization": 0.5, "is_running": True, "keep": False}
+
+PARSERS = {
+    "request": Parser(_request, [_OPTIONS, {"gpu_min_memory_gb": "16", "gpu_wait": "yes"}], MalformedRequest),
+    "link": Parser(
+        lambda text: parse_form({key: values for key, *values in (p.split("=") for p in text.split("&"))}),
+        ["gpu_count=2=2&gpu_model=A100&gpu_min_memory_gb=1.5&gpu_wait=on&profile=x"],
+        MalformedRequest,
+    ),
+    "quantity": Parser(lambda text: parse_amounts({"cpu": text}), ["500m", "1.5Gi", "12e3"], ValueError),
+    "duration": Parser(TypeAdapter(Duration).validate_python, ["1h 30m", "0.5s"], ValidationError),
+    "taint": Parser(Toleration.parse, ["example.org/gpu=a-100:NoSchedule"], ValueError),
+    "node selector": Parser(lambda text: site_pod([text], [], ""), ["pool=users"], click.BadParameter),
+    "configuration": Parser(_config, [CONFIG], InputError),
+    "configuration file": Parser(_file, [yaml.dump(CONFIG), json.dumps(CONFIG, indent=1)], InputError),
+    "ConfigMap value": Parser(digest, [_ALIASED]),
+    "Nodes": Parser(lambda items: _use(World(*items)), NODES, InputError),
+    "Pods": Parser(lambda items: _use(World(*items)), [PODS, [{"kind": "List", "items": PODS}]], InputError),
+    "slices and claims": Parser(lambda items: _use(World(*items)), [DRA], InputError),
+    "workload": Parser(
+        _inject_object, [workload(kind, containers=[_CONTAINER], **_SPEC) for kind in VERSIONS], InputError
+    ),
+    "manifest file": Parser(
+        _inject, [_ALIASED, (EXAMPLES / "devspaces/devfile.yaml").read_text()], InputError
+    ),
+    "record of inject": Parser(_take_back, [_RECORD, json.loads(_RECORD)], InputError),
+    "grant in annotations": Parser(
+        _annotations, [{GRANT_ANNOTATION: _GRANT.facts, GROUPS_ANNOTATION: ["lab"]}]
+    ),
+    "grant in the environment": Parser(_environment, [_GRANT.environment]),
+    "CUDA_VISIBLE_DEVICES": Parser(lambda text: count_left(_GPUS, text), ["0,GPU-12,MIG-GPU-1/2"]),
+    "event": Parser(
+        _message,
+        [
+            "FailedScheduling 0/3 nodes: 1 Insufficient nvidia.com/gpu, 1 unschedulable. preemption: none",
+            "FailedScheduling Failed to schedule pod, no instance type",
+            "NotTriggerScaleUp max node group size",
+            'Failed Failed to pull image "x": not there',
+        ],
+    ),
+    "rejection": Parser(
+        explain_rejection, ["exceeded quota: q, requested: cpu=2,pods=1, used: cpu=3, limited: cpu=4,pods=9"]
+    ),
+    "activity report": Parser(
+        lambda value: Report.model_validate_json(_as_text(value).encode(errors="surrogatepass")),
+        [_REPORT, json.dumps(_REPORT)],
+        ValidationError,
+    ),
+    "termination message": Parser(
+        _termination,
+        [
+            "GPU 0: NVIDIA A100 (UUID: GPU-1)\n  MIG 1g.5gb Device 0: (UUID: MIG-2)",
+            "GPU 0: A100 (UUID: GPU-1)",
+        ],
+    ),
+    "usage period": Parser(_period, ["7d|1h", "2026-03-01|2026-03-02T09:00:00.5+01:00"], InputError),
+    "hub address": Parser(_api_of, ["https://example.org:8/a/hub/home", "http://[::1]:8000"], InputError),
+}
