@@ -1,4 +1,5 @@
 # What the hub needs beyond KubeSpawner's own permissions. Change the subject to your hub's service account.
+# For GPUs that come by Dynamic Resource Allocation, apply rbac-dra.yaml too.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:

@@ -26,6 +26,13 @@ class Rbac(Part):
     serviceAccountName: str = Field(pattern=KUBERNETES_NAME, description="The hub's account.")
 
 
+class Dra(Part):
+    enabled: bool = Field(description="Grant the hub what Dynamic Resource Allocation needs.")
+    schedulerAccountName: str = Field(
+        "", pattern=f"^$|{KUBERNETES_NAME}", description="A scheduler's account, to be granted its part."
+    )
+
+
 class SharingConfigMap(Part):
     create: bool = Field(description="Make the device plugin's ConfigMap from `config.sharing`.")
     name: str = Field(pattern=KUBERNETES_NAME)
@@ -35,6 +42,7 @@ class SharingConfigMap(Part):
 class Values(Part):
     name: str = Field(pattern=KUBERNETES_NAME, description="Of the ConfigMap that the hub mounts.")
     rbac: Rbac
+    dra: Dra
     config: GpuConfig | None = Field(None, description="The hub's `gpu_config`.")
     sharingConfigMap: SharingConfigMap
     enabled: bool = Field(True, description="For a parent chart's `condition`.")

@@ -14,6 +14,7 @@ from gpu_spawner.core.wording import listing
 from gpu_spawner.core.workloads import KINDS, Workload, find_workloads
 from gpu_spawner.core.workloads_admission import reworded
 from gpu_spawner.core.workloads_placement import give_gpu, give_no_gpu, has_container
+from gpu_spawner.core.workloads_templates import settle_templates
 from gpu_spawner.core.workloads_text import normalized, rewritten
 from gpu_spawner.core.workloads_tree import unshared
 from gpu_spawner.files import blaming, load_config, read_manifests
@@ -62,16 +63,20 @@ def inject(
             after = unshared(before)
             workloads, messages = _chosen(list(find_workloads(after)), container)
         snapshot = load_snapshot(dumps, kubeconfig, context, config) if request.count and workloads else None
+        templates = []
         with blaming(file):
             for workload in workloads:
                 if snapshot:
-                    messages += give_gpu(workload, request, snapshot, config, reservation, container)
+                    news, needed = give_gpu(workload, request, snapshot, config, reservation, container)
+                    messages += news
+                    templates += needed
                 else:
                     messages += give_no_gpu(workload, config)
+            after, added = settle_templates(before, after, templates)
     for message in messages:
         say(message, err=True)
     # As bytes, because kubectl reads UTF-8 whatever the terminal's encoding is.
-    click.echo(rewritten(text, before, after).encode(errors="backslashreplace"), nl=False)
+    click.echo(rewritten(text, before, after, added).encode(errors="backslashreplace"), nl=False)
 
 
 def _request(options: dict[str, str | None], reserved: str | None) -> Request:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -18,13 +19,17 @@ from gpu_spawner.cli.options import (
 )
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.dra import has_slices
 from gpu_spawner.core.dumps import objects_in, read_snapshot
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.wording import duration, kind_name
+from gpu_spawner.core.workloads_tree import get
 from gpu_spawner.files import blaming, load_config, read_dump
+
+_SAVE_DRA = "save `kubectl get nodes,pods,resourceslices,resourceclaims -A -o yaml`."
 
 from_option = click.option(
     "--from",
@@ -32,6 +37,7 @@ from_option = click.option(
     metavar="FILE",
     multiple=True,
     help="Read saved `kubectl get nodes,pods -A -o yaml` (or json), not a live cluster. "
+    "For DRA, save resourceslices and resourceclaims too. "
     "`-` is standard input. May be repeated.",
 )
 
@@ -89,8 +95,15 @@ def _read_saved(paths: Sequence[str], config: GpuConfig) -> Snapshot:
         snapshot = read_snapshot(objects, config)
         if not snapshot.nodes:
             raise InputError("it has no Nodes: save them with `kubectl get nodes,pods -A -o yaml`")
-    if not any(kind == "pod" for kind, _ in objects):
+    kinds = {kind for kind, _ in objects}
+    if "pod" not in kinds:
         click.echo("There are no pods in what was read, so every GPU counts as free.", err=True)
+    if not has_slices(objects):
+        if not snapshot.running_nodes or any(not node.supplies for node in snapshot.running_nodes):
+            click.echo(f"If GPUs come by DRA, {_SAVE_DRA}", err=True)
+    elif "resourceclaim" not in kinds and any(get(item, "spec", "resourceClaims") for _, item in objects):
+        click.echo(f"Free counts are unknown without the pods' ResourceClaims: {_SAVE_DRA}", err=True)
+        return replace(snapshot, coverage="some")
     return snapshot
 
 
@@ -107,7 +120,8 @@ def _read_live(kubeconfig: str | None, context: str | None, config: GpuConfig) -
         return Snapshot(None, coverage="none", pools=config.pools)
     if config.watch == "cluster":
         try:
-            return read_snapshot(chain(objects, (("pod", item) for item in cluster.pods())), config)
+            pods = (("pod", item) for item in cluster.pods())
+            return read_snapshot(chain(objects, cluster.claims(objects), pods), config)
         except Forbidden as error:
             click.echo(f"Free counts are unknown: {error}", err=True)
     return read_snapshot(objects, config, coverage="none")

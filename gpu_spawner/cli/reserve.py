@@ -18,7 +18,6 @@ from gpu_spawner.core import hardware
 from gpu_spawner.core.config import ConfigError, GpuConfig, parse_config
 from gpu_spawner.core.discovery import MODES, Mode
 from gpu_spawner.core.dumps import read_snapshot
-from gpu_spawner.core.nodes import read_node
 from gpu_spawner.core.pods import Demand, read_demand
 from gpu_spawner.core.policy import RESERVATION_LABEL, Reservation
 from gpu_spawner.core.request import quote
@@ -120,13 +119,17 @@ def _propose(
     taint = reservation.toleration.as_taint()
     if taint.effect == "NoExecute":
         raise click.ClickException(f"the taint {taint} would evict running pods: use NoSchedule")
-    objects = list(cluster.objects(with_pods=True))
+    objects, is_counted = _read_cluster(cluster)
     candidates = find_candidates(reservation, model, mode, read_snapshot(objects, config), site, config)
     if (chosen := choose(candidates, count)) is None:
         raise click.ClickException(_why_not(candidates, model, count, mode))
     total, free = sum(each.gpus for each in chosen), sum(each.free for each in chosen)
-    click.echo(f"{gpus(count, model)} can be had. These nodes have {total}, of which {free} are free now:\n")
-    rows = ((c.node.name, c.model, c.gpus, c.free, "already" if c.is_reserved else "new") for c in chosen)
+    of_which = f", of which {free} are free now" if is_counted else ""
+    click.echo(f"{gpus(count, model)} can be had. These nodes have {total}{of_which}:\n")
+    rows = (
+        (c.node.name, c.model, c.gpus, c.free if is_counted else None, "already" if c.is_reserved else "new")
+        for c in chosen
+    )
     print_table(("NODE", "MODEL", "GPUS", "FREE", "RESERVED"), rows)
 
     names = {each.node.name for each in chosen}
@@ -146,6 +149,18 @@ def _propose(
             err=True,
         )
     return [c.node.name for c in chosen if not c.is_reserved or RESERVATION_LABEL not in c.node.labels]
+
+
+def _read_cluster(cluster: "Cluster") -> tuple[list[tuple[str, dict[str, Any]]], bool]:
+    """Also whether all that holds a GPU could be read."""
+    from gpu_spawner.kube.client import Forbidden
+
+    objects = list(cluster.objects(with_pods=True))
+    try:
+        return [*objects, *cluster.claims(objects)], True
+    except Forbidden as error:
+        click.echo(f"Free counts are unknown: {error}", err=True)
+        return objects, False
 
 
 def _why_not(candidates: Sequence[Candidate], model: str, count: int, mode: Mode) -> str:
@@ -204,15 +219,15 @@ def _release(name: str, cluster: "Cluster", config: GpuConfig, dry_run: bool) ->
 
 
 def _list(only: str | None, cluster: "Cluster", config: GpuConfig) -> None:
-    nodes = list(cluster.nodes())
+    objects = list(cluster.objects(with_pods=False))
+    nodes = [item for kind, item in objects if kind == "node"]
+    supplies = {node.name: node.supplies for node in read_snapshot(objects, config).nodes or ()}
     labelled = {(node["metadata"].get("labels") or {}).get(RESERVATION_LABEL) for node in nodes}
     groups = {each.name: ", ".join(each.groups) for each in config.reservations}
     rows = []
     for name in [only] if only else sorted({*filter(None, labelled), *groups}):
         for node in _members(name, nodes, config):
-            has = ", ".join(
-                f"{s.units} {kind_name(s.gpu)}" for s in read_node(node, config.resources).supplies
-            )
+            has = ", ".join(f"{s.units} {kind_name(s.gpu)}" for s in supplies[node["metadata"]["name"]])
             taints = ", ".join(
                 f"{t['key']}={t.get('value', '')}:{t['effect']}" for t in taints_of(name, node, config)
             )

@@ -177,9 +177,10 @@ def _read_cluster(cluster: "Cluster", config: GpuConfig) -> Snapshot:
             raise
         return Snapshot(None, coverage="none", pools=config.pools)
     try:
-        return read_snapshot(chain(objects, (("pod", item) for item in cluster.pods())), config)
+        pods = (("pod", item) for item in cluster.pods())
+        return read_snapshot(chain(objects, cluster.claims(objects), pods), config)
     except Forbidden:
-        _tell("You may not list all pods, so only the scheduler can tell which offers are full.")
+        _tell("You may not list all pods or claims, so only the scheduler can tell which offers are full.")
         return read_snapshot(objects, config, coverage="none")
 
 

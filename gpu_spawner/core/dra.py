@@ -41,6 +41,10 @@ class Slice:
     devices: tuple[Device, ...]
 
 
+def has_slices(objects: Iterable[tuple[str, Mapping[str, Any]]]) -> bool:
+    return any(kind == "resourceslice" and read_slice(item) for kind, item in objects)
+
+
 def read_slice(manifest: Mapping[str, Any]) -> Slice | None:
     spec = manifest["spec"]
     if spec["driver"] != DRIVER or not spec.get("nodeName"):

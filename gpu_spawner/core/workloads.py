@@ -57,6 +57,11 @@ class Workload:
         return f"{self.kind.name} {self.name or get(self.document, 'metadata', 'generateName') or ''}".strip()
 
     @property
+    def is_object(self) -> bool:
+        """False for a devfile, which is not applied to a cluster and must be alone in its file."""
+        return self.kind is not _DEVFILE
+
+    @property
     def replicas(self) -> int:
         count = get(self.document, *self.kind.replicas) if self.kind.replicas else None
         return count if isinstance(count, int) else 1

@@ -116,5 +116,5 @@ def _confined(grant: Grant, nodes: list[Node], snapshot: Snapshot) -> Iterator[P
             names.add(node.labels.get(HOSTNAME_LABEL, node.name))
     if names:
         marks.add((Requirement(HOSTNAME_LABEL, "In", tuple(sorted(names))),))
-    for pin in grant.pins:
+    for pin in grant.pins or [()]:  # a claim needs no pin to find its device
         yield from [pin] if pin in marks else (pin + mark for mark in sorted(marks))

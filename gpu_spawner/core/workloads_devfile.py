@@ -11,6 +11,7 @@ from gpu_spawner.core.placement import Manifest
 from gpu_spawner.core.workloads_tree import get, put
 
 _POD, _CONTAINER = ("attributes", "pod-overrides"), ("attributes", "container-overrides")
+_PASSED_ON = ("limits", "claims")
 _REQUESTS = {"cpu": "cpuRequest", "memory": "memoryRequest"}
 
 
@@ -47,7 +48,8 @@ def write_pod(content: Manifest, pod: Manifest) -> None:
         requests = get(container, "resources", "requests") or {}
         overridden = {name: amount for name, amount in requests.items() if name not in own}
         put(component, ("container", "env"), container.get("env"))
-        put(component, (*_CONTAINER, "resources", "limits"), get(container, "resources", "limits"))
+        for key in _PASSED_ON:
+            put(component, (*_CONTAINER, "resources", key), get(container, "resources", key))
         put(component, (*_CONTAINER, "resources", "requests"), overridden)
         put(component, (*_CONTAINER, "volumeMounts"), container.get("volumeMounts"))
 
@@ -71,7 +73,7 @@ def _container(component: Manifest) -> Manifest:
     return {
         "name": component["name"],
         "env": component["container"].get("env"),
-        "resources": {"limits": get(overrides, "resources", "limits"), "requests": requests},
+        "resources": {**{key: get(overrides, "resources", key) for key in _PASSED_ON}, "requests": requests},
         "volumeMounts": overrides.get("volumeMounts"),
     }
 

@@ -1,11 +1,13 @@
 """The hub's placement, for the pod of a workload."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.dra_claims import needs_claim
 from gpu_spawner.core.placement import (
     Manifest,
     apply_grant,
@@ -21,6 +23,7 @@ from gpu_spawner.core.wording import gpus, kind_name, listing
 from gpu_spawner.core.workloads import OWNER_LABELS, Workload
 from gpu_spawner.core.workloads_admission import admit_later
 from gpu_spawner.core.workloads_queues import enqueue
+from gpu_spawner.core.workloads_templates import attach_template
 from gpu_spawner.core.workloads_tree import get
 from gpu_spawner.core.workloads_undo import as_written, displaced, with_record
 
@@ -50,8 +53,8 @@ def give_gpu(
     config: GpuConfig,
     reservation: Reservation | None = None,
     container: str | None = None,
-) -> list[str]:
-    """Edits the workload in place, and returns what its author should be told."""
+) -> tuple[list[str], list[Manifest]]:
+    """Edits the workload in place. Returns what its author should be told, and the objects that it needs."""
     with _blaming(workload):
         current = workload.read_pod()
         if node := current["spec"].get("nodeName"):
@@ -70,11 +73,14 @@ def give_gpu(
         assert grant.gpu
         warnings += [_UNMANAGED] if may_use_unmanaged_gpu(draft) else []
         outcome = f"{gpus(grant.count, kind_name(grant.gpu))} for the container {receiver}."
-        return _finish(workload, written, placed, outcome, warnings)
+        templates = [attach_template(placed, grant, workload)] if needs_claim(grant) else []
+        if templates and not workload.is_object:
+            warnings.append(f"create this in the workspace's namespace first: {json.dumps(templates.pop())}")
+        return _finish(workload, written, placed, outcome, warnings), templates
 
 
 def give_no_gpu(workload: Workload, config: GpuConfig) -> list[str]:
-    """As `give_gpu`."""
+    """Edits the workload in place, and returns what its author should be told."""
     with _blaming(workload):
         written = _as_written(workload.read_pod())
         draft = withdraw_own_request(written, config, ())

@@ -28,20 +28,40 @@ def normalized(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n") + "\n"
 
 
-def rewritten(text: str, before: Sequence[Any], after: Sequence[Any]) -> str:
-    """`before` is what `parse_documents` made of the text, which has been `normalized`."""
-    if before == after:
+def rewritten(text: str, before: Sequence[Any], after: Sequence[Any], added: Sequence[Any] = ()) -> str:
+    """`before` is what `parse_documents` made of the text, which has been `normalized`.
+
+    None in `after` removes a document. Those in `added` go first.
+    """
+    if before == after and not added:
         return text
     if re.match(r'\s*(\[\s*)?\{\s*"', text) and not re.search(r"^---", text, re.MULTILINE):
-        return "".join(json.dumps(document, indent=2, ensure_ascii=False) + "\n" for document in after)
+        documents = (each for each in (*added, *after) if each is not None)
+        return "".join(json.dumps(each, indent=2, ensure_ascii=False) + "\n" for each in documents)
     roots = yaml.compose_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     editor, pieces, done = _Editor(text), [], 0
     for root, old, new in zip((r for r in roots if r.tag != f"{_TAG}null"), before, after, strict=True):
         if old != new:
             start = root.start_mark.index
-            pieces += [text[done:start], editor.document(root, old, new)]
+            pieces.append(text[done:start])
             done = editor.line_end(editor.end(root, start))
-    return "".join([*pieces, text[done:]])
+            if new is not None:
+                pieces.append(editor.document(root, old, new))
+            elif root.start_mark.column:
+                pieces.append("\n")
+            elif text.startswith("---\n" if "".join(pieces) else ("---\n", "...\n"), done):
+                done = editor.line_end(done + 1)
+    text = "".join([*pieces, text[done:]])
+    for document in reversed(added):
+        text = _preceded(text, editor.fresh(document))
+    return text
+
+
+def _preceded(text: str, document: str) -> str:
+    if text.startswith("---\n"):
+        return f"---\n{document}{text}"
+    has_directive = re.match(r"(\s*#.*\n)*\s*%", text)  # which may only follow the end of a document
+    return f"{document}{'...' if has_directive else '---'}\n{text}"
 
 
 class _Editor:
@@ -57,6 +77,9 @@ class _Editor:
                     return edited
         # An edit under an anchor would reach its aliases too. Written out in full, it cannot.
         return ("\n" if root.start_mark.column else "") + self._dump(_node(root, old, new), 0)
+
+    def fresh(self, document: Any) -> str:
+        return self._dump(_node(None, None, document), 0)
 
     def end(self, node: Node, position: int) -> int:
         """Of a node that comes after `position`. An alias is its anchor's node, with the anchor's marks."""

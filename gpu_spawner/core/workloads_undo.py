@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator
 
 from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.grant import CLAIM_ANNOTATION, GPU_LABEL, GRANT_ANNOTATION, Grant
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, DRA_CLAIM, GPU_LABEL, GRANT_ANNOTATION, Grant
 from gpu_spawner.core.placement import SHM_VOLUME, Manifest
 from gpu_spawner.core.selectors import PREFERRED, REQUIRED
 from gpu_spawner.core.workloads_tree import get, put, unshared
@@ -20,7 +20,7 @@ RECORD_ANNOTATION = "gpu-spawner/injected"
 _CONTAINERS = ("containers", "initContainers")
 # The field that tells a list's items apart. Items that have none go by a digest.
 _LISTS = {
-    **dict.fromkeys((*_CONTAINERS, "env", "volumes"), "name"),
+    **dict.fromkeys((*_CONTAINERS, "env", "volumes", "resourceClaims", "claims"), "name"),
     "volumeMounts": "mountPath",
     "tolerations": None,
     PREFERRED: None,
@@ -76,13 +76,15 @@ def _without_our_names(original: Manifest) -> Manifest:
     for annotation in (GRANT_ANNOTATION, CLAIM_ANNOTATION, RECORD_ANNOTATION):
         put(pod, ("metadata", "annotations", annotation), None)
 
-    def drop(parent: Manifest, key: str, names: set[str]) -> None:
-        put(parent, (key,), [item for item in parent.get(key) or () if item["name"] not in names])
+    def drop(parent: Manifest, names: set[str], *path: str) -> None:
+        put(parent, path, [item for item in get(parent, *path) or () if item["name"] not in names])
 
-    drop(pod["spec"], "volumes", {SHM_VOLUME})
+    drop(pod["spec"], {SHM_VOLUME}, "volumes")
+    drop(pod["spec"], {DRA_CLAIM}, "resourceClaims")
     for container in (each for key in _CONTAINERS for each in pod["spec"].get(key) or ()):
-        drop(container, "env", _OUR_VARIABLES)
-        drop(container, "volumeMounts", {SHM_VOLUME})
+        drop(container, _OUR_VARIABLES, "env")
+        drop(container, {SHM_VOLUME}, "volumeMounts")
+        drop(container, {DRA_CLAIM}, "resources", "claims")
     return pod
 
 

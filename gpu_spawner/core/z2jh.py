@@ -6,6 +6,7 @@ from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.taints import Toleration
 
 HUB_ACCOUNT = "hub"
+SCHEDULER_SELECTOR = "component=user-scheduler"
 _USER_TOLERATIONS = (
     Toleration("hub.jupyter.org/dedicated", "user", "NoSchedule"),
     Toleration("hub.jupyter.org_dedicated", "user", "NoSchedule"),

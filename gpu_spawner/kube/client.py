@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from kubernetes import client, config
 
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.dra import API as DRA_API
+from gpu_spawner.core.dra import has_slices
 from gpu_spawner.kube.paging import PAGE_SIZE, UNFINISHED_PODS
 
 _TIMEOUTS = (5.0, 30.0)
@@ -74,15 +75,19 @@ class Cluster:
         return self.pages("priority classes", client.SchedulingV1Api(self._client).list_priority_class)
 
     def objects(self, with_pods: bool) -> Iterator[tuple[str, dict[str, Any]]]:
-        """What a snapshot is read from."""
+        """What a snapshot is read from, but for `claims`."""
         yield from (("node", item) for item in self.nodes())
         with suppress(Forbidden):
             yield from (("priorityclass", item) for item in self.priority_classes())
         with suppress(Forbidden, NotFound):
             yield from (("resourceslice", item) for item in self.dra("resourceslices"))
-            yield from (("resourceclaim", item) for item in self.dra("resourceclaims"))
         if with_pods:
             yield from (("pod", item) for item in self.pods())
+
+    def claims(self, objects: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """What holds the devices of the slices among `objects`. Unless they are read, free is unknown."""
+        if has_slices(objects):
+            yield from (("resourceclaim", item) for item in self.dra("resourceclaims"))
 
     def dra(self, plural: str) -> Iterator[dict[str, Any]]:
         """Raises NotFound on a cluster that is too old."""

@@ -1,12 +1,14 @@
 """Reads what `doctor` examines. Its only writes are access reviews, which store nothing."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import TypeVar
 
+from gpu_spawner.core import z2jh
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.doctor.access import needs
+from gpu_spawner.core.doctor.dra import SCHEDULER_NEEDS
 from gpu_spawner.core.doctor.settings import wanted_runtime_classes
 from gpu_spawner.core.doctor.survey import (
     Account,
@@ -14,12 +16,16 @@ from gpu_spawner.core.doctor.survey import (
     Host,
     Permission,
     PluginConfig,
+    Scheduler,
     Survey,
     Unread,
+    offers_dra,
     plugin_config_maps,
     read_cpu_pod,
     read_host,
+    with_slices,
 )
+from gpu_spawner.core.dra import Slice, read_slice
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.sharing import KEY_LABEL
 from gpu_spawner.core.sharing_operator import dig
@@ -37,6 +43,10 @@ def take_survey(
     hosts = _attempt(
         "list nodes", lambda: [read_host(node, config, age_seconds(node)) for node in cluster.nodes()]
     )
+    slices = _attempt("list resourceslices", partial(_slices, cluster))
+    if not isinstance(hosts, Unread) and not isinstance(slices, Unread):
+        hosts = with_slices(hosts, slices)
+    has_dra = offers_dra(hosts)
     mounted: dict[str, Address] = {}
     cpu_pods = _attempt("list pods in all namespaces", partial(_read_pods, cluster, config, mounted))
     readable = [] if isinstance(hosts, Unread) else hosts
@@ -45,7 +55,9 @@ def take_survey(
         has_config,
         site,
         account,
-        denied=_attempt("create subjectaccessreviews", partial(_denied, cluster, account, config)),
+        denied=_attempt(
+            "create subjectaccessreviews", partial(_denied_to_hub, cluster, account, config, has_dra)
+        ),
         hosts=hosts,
         cpu_pods=cpu_pods,
         runtime_classes=_attempt("list runtimeclasses", partial(_runtime_classes, cluster, config)),
@@ -54,6 +66,9 @@ def take_survey(
             partial(_plugin_configs, cluster, readable, mounted, isinstance(cpu_pods, Unread)),
         ),
         has_autoscaler=bool(config.pools) or _has_autoscaler(cluster, readable),
+        dra_nodes=slices if isinstance(slices, Unread) else {each.node for each in slices},
+        device_classes=_attempt("list deviceclasses", partial(_device_classes, cluster)) if has_dra else (),
+        schedulers=_attempt("list the hub's pods", partial(_schedulers, cluster, account)) if has_dra else (),
     )
 
 
@@ -74,13 +89,42 @@ def _read_pods(cluster: Cluster, config: GpuConfig, mounted: dict[str, Address])
     return list(filter(None, found))
 
 
-def _denied(cluster: Cluster, account: Account, config: GpuConfig) -> set[Permission] | None:
+def _slices(cluster: Cluster) -> list[Slice]:
+    with suppress(NotFound):
+        return list(filter(None, map(read_slice, cluster.dra("resourceslices"))))
+    return []
+
+
+def _device_classes(cluster: Cluster) -> list[str]:
+    return [item["metadata"]["name"] for item in cluster.dra("deviceclasses")]
+
+
+def _schedulers(cluster: Cluster, hub: Account) -> list[Scheduler]:
+    request = partial(cluster.api("CoreV1Api").list_namespaced_pod, hub.namespace)
+    specs = (pod["spec"] for pod in cluster.pages("pods", request, label_selector=z2jh.SCHEDULER_SELECTOR))
+    found = {(spec.get("serviceAccountName") or "default", spec["containers"][0]["image"]) for spec in specs}
+    schedulers = []
+    for name, image in sorted(found):
+        account = Account(hub.namespace, name)
+        denied = _attempt("create subjectaccessreviews", partial(_denied, cluster, account, SCHEDULER_NEEDS))
+        schedulers.append(Scheduler(account, image, denied))
+    return schedulers
+
+
+def _denied_to_hub(
+    cluster: Cluster, account: Account, config: GpuConfig, has_dra: bool
+) -> list[Permission] | None:
     try:
         with suppress(Forbidden):
             read = cluster.api("CoreV1Api").read_namespaced_service_account
             cluster.call("read the hub's account", read, account.name, account.namespace)
     except NotFound:
         return None
+    wanted = (each for need in needs(config, account.namespace, has_dra) for each in need.permissions)
+    return _denied(cluster, account, wanted)
+
+
+def _denied(cluster: Cluster, account: Account, wanted: Iterable[Permission]) -> list[Permission]:
     reviews = cluster.api("AuthorizationV1Api")
     groups = ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{account.namespace}"]
     request, subject = reviews.create_subject_access_review, {"user": account.user, "groups": groups}
@@ -88,11 +132,12 @@ def _denied(cluster: Cluster, account: Account, config: GpuConfig) -> set[Permis
         request, subject = reviews.create_self_subject_access_review, {}
 
     def is_allowed(permission: Permission) -> bool:
-        review = {"spec": {**subject, "resourceAttributes": permission._asdict()}}
+        resource, _, subresource = permission.resource.partition("/")
+        attributes = permission._asdict() | {"resource": resource, "subresource": subresource}
+        review = {"spec": {**subject, "resourceAttributes": attributes}}
         return bool(cluster.call("review access", request, review)["status"]["allowed"])
 
-    wanted = (each for need in needs(config, account.namespace) for each in need.permissions)
-    return {each for each in wanted if not is_allowed(each)}
+    return [each for each in wanted if not is_allowed(each)]
 
 
 def _caller(cluster: Cluster) -> str | None:

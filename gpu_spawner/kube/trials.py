@@ -6,6 +6,9 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from gpu_spawner.core.dra import API as DRA_API
+from gpu_spawner.core.dra_claims import claim_for, needs_claim
+from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.verify.following import Follower, Outcome
 from gpu_spawner.core.verify.plan import Trial
 from gpu_spawner.core.verify.probe import RUN_LABEL, Settings
@@ -46,7 +49,7 @@ class TrialRun:
             if should_stop():
                 raise Stopped
             followers.append(Follower(pod["metadata"]["name"], grant))
-            self._create(pod, followers[-1])
+            self._create(pod, grant, followers[-1])
         patience = self._settings.timeout_seconds + self._settings.hold_seconds
         deadline = time.monotonic() + patience
         while waiting := [follower for follower in followers if not follower.outcome]:
@@ -84,10 +87,10 @@ class TrialRun:
         command = f"kubectl delete pods -n {self._settings.namespace} -l {self._selector}"
         return problem and f"Test pods may be left: {problem}\nRemove them with: {command}"
 
-    def _create(self, pod: Object, follower: Follower) -> None:
+    def _create(self, pod: Object, grant: Grant, follower: Follower) -> None:
         self._sent.append(follower.name)  # first, because a request that times out may still succeed
         try:
-            self._cluster.call(
+            created = self._cluster.call(
                 "create a test pod", self._core.create_namespaced_pod, self._settings.namespace, pod
             )
         except (Forbidden, NotFound) as error:
@@ -95,8 +98,21 @@ class TrialRun:
             # Then no other pod would fare better. Quotas and policies answer 403 as well.
             if isinstance(error, NotFound) or "cannot create resource" in str(error):
                 raise
-            follower.rejected(str(error).partition(" is forbidden: ")[2].removesuffix(")") or str(error))
-            self._tell(f"{follower.name}: {follower.news}")
+            self._reject(follower, error)
+            return
+        if needs_claim(grant):
+            request = self._cluster.api("CustomObjectsApi").create_namespaced_custom_object
+            where = *DRA_API, self._settings.namespace, "resourceclaims"
+            try:
+                self._cluster.call(
+                    "create a claim", request, *where, claim_for(grant, follower.name, created)
+                )
+            except Forbidden as error:
+                self._reject(follower, error)
+
+    def _reject(self, follower: Follower, error: ClusterError) -> None:
+        follower.rejected(str(error).partition(" is forbidden: ")[2].removesuffix(")") or str(error))
+        self._tell(f"{follower.name}: {follower.news}")
 
     def _pods(self, selector: str) -> Iterator[Object]:
         request = partial(self._core.list_namespaced_pod, self._settings.namespace)

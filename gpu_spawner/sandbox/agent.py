@@ -119,7 +119,10 @@ class NodeAgent:
     def _give_devices(self, running: _Running, root: Path) -> None:
         node = self._api.get(f"/api/v1/nodes/{running.pod['spec']['nodeName']}")
         in_use = [device for other in self._pods.values() if other.process for device in other.held]
-        running.held = devices.allocate(running.pod, node, in_use)
+        running.held = [
+            *devices.allocate(running.pod, node, in_use),
+            *devices.claimed(running.pod, self._api),
+        ]
         devices.install(running.held, root)
 
     def _reap(self) -> None:

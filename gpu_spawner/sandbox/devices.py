@@ -1,4 +1,4 @@
-"""Stands in for the device plugin and the driver: which devices a test pod gets, and how it sees them."""
+"""Stands in for the device plugin and the drivers: which devices a test pod gets, and how it sees them."""
 
 import shlex
 import uuid
@@ -8,10 +8,11 @@ from pathlib import Path
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.discovery import Supply
+from gpu_spawner.core.dra import API, DRIVER
 from gpu_spawner.core.nodes import read_node
 from gpu_spawner.core.pods import requests_of
 from gpu_spawner.core.verify.probe import PCI_VENDORS
-from gpu_spawner.sandbox.api import Object
+from gpu_spawner.sandbox.api import Api, Object
 
 CARDS_ANNOTATION = "gpu-spawner/simulated-cards"
 """On a Node whose labels are to be wrong: the names of the cards that it really has, with commas between."""
@@ -38,6 +39,26 @@ def allocate(pod: Object, node: Object, in_use: Sequence[Device]) -> list[Device
         if "/" in resource:
             given += sorted(_devices(node, resource), key=in_use.count)[:count]
     return given
+
+
+def claimed(pod: Object, api: Api) -> Iterator[Device]:
+    """Those that the scheduler allocated to the pod's ResourceClaims, whatever was asked for."""
+    root, node = f"/apis/{'/'.join(API)}", pod["spec"]["nodeName"]
+    for source in pod["spec"].get("resourceClaims", ()):
+        path = (
+            f"{root}/namespaces/{pod['metadata']['namespace']}/resourceclaims/{source['resourceClaimName']}"
+        )
+        results = api.get(path)["status"]["allocation"]["devices"]["results"]
+        slices = api.get(f"{root}/resourceslices", fieldSelector=f"spec.nodeName={node},spec.driver={DRIVER}")
+        specs = sorted(
+            (each["spec"] for each in slices["items"]), key=lambda spec: spec["pool"]["generation"]
+        )
+        published = {device["name"]: device["attributes"] for spec in specs for device in spec["devices"]}
+        for name in (result["device"] for result in results):
+            facts = published[name]
+            profile = facts["profile"]["string"] if "profile" in facts else None
+            index = list(published).index(name)
+            yield Device(node, f"{DRIVER}/{name}", index, facts["productName"]["string"], profile)
 
 
 def _devices(node: Object, resource: str) -> Iterator[Device]:

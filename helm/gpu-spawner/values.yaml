@@ -14,6 +14,13 @@ rbac:
   # The hub's account, in the release's namespace.
   serviceAccountName: hub
 
+# GPUs that come by Dynamic Resource Allocation: see docs/dra.md.
+dra:
+  # Lets the hub read ResourceSlices and, with rbac.scope cluster, ResourceClaims, and create claims in its namespace.
+  enabled: false
+  # A scheduler's account in the release's namespace, which may then allocate devices: z2jh's is user-scheduler.
+  schedulerAccountName: ""
+
 # The NVIDIA device plugin's ConfigMap, made from config.sharing.
 sharingConfigMap:
   create: false

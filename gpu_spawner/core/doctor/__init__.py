@@ -1,6 +1,6 @@
 """The rules of `gpu-spawner doctor`: a survey of a cluster gives findings."""
 
-from gpu_spawner.core.doctor import access, devices, reach, settings
+from gpu_spawner.core.doctor import access, devices, dra, reach, settings
 from gpu_spawner.core.doctor.findings import Check, Finding, merged
 from gpu_spawner.core.doctor.survey import Survey, Unread
 
@@ -10,6 +10,8 @@ CHECKS: dict[str, Check] = {
     "labels": devices.labels,
     "mig": devices.mig,
     "sharing-label": devices.sharing_label,
+    "dra-devices": dra.devices,
+    "dra-scheduler": dra.scheduler,
     "hidden-nodes": reach.hidden_nodes,
     "untainted-nodes": reach.untainted_nodes,
     "gpu-tolerations": reach.gpu_tolerations,
@@ -21,7 +23,10 @@ CHECKS: dict[str, Check] = {
 
 def examine(survey: Survey) -> dict[str, list[Finding]]:
     """Each check's findings. One that has none has passed."""
-    return {name: _run(check, survey) for name, check in CHECKS.items()}
+    results = {name: _run(check, survey) for name, check in CHECKS.items()}
+    if isinstance(survey.dra_nodes, Unread):  # then these have not passed, even if they have nothing to say
+        return {name: found for name, found in results.items() if found or not name.startswith("dra-")}
+    return results
 
 
 def _run(check: Check, survey: Survey) -> list[Finding]:

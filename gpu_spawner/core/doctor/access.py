@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.doctor.findings import Finding, Severity
-from gpu_spawner.core.doctor.survey import Account, Permission, Survey, known
+from gpu_spawner.core.doctor.survey import Account, Permission, Survey, known, offers_dra
+from gpu_spawner.core.dra import API as DRA_API
 from gpu_spawner.core.wording import listing
 
 _WATCH = ("list", "watch")
+_DRA_IN_CHART = "The Helm chart grants this with `dra.enabled: true`."
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,7 @@ class Need:
         return [Permission(verb, self.resource, self.group, self.namespace) for verb in self.verbs]
 
 
-def needs(config: GpuConfig, namespace: str) -> Iterator[Need]:
+def needs(config: GpuConfig, namespace: str, has_dra: bool) -> Iterator[Need]:
     """The broker's watches, and KubeSpawner's own use of pods and events."""
     if config.pools:
         yield Need(_WATCH, "nodes", "note", "only the GPUs in `pools` are offered")
@@ -45,6 +48,12 @@ def needs(config: GpuConfig, namespace: str) -> Iterator[Need]:
     verbs = ("get", *_WATCH, "create", "delete")
     yield Need(verbs, "pods", "error", "it cannot run servers", namespace=namespace)
     yield Need(_WATCH, "events", "warning", "users are not told why a server waits", namespace=namespace)
+    if has_dra:
+        need = partial(Need, severity="error", group=DRA_API[0], instead=_DRA_IN_CHART)
+        yield need(_WATCH, "resourceslices", without="no GPUs are offered by DRA")
+        if config.watch == "cluster":
+            yield need(_WATCH, "resourceclaims", without="it cannot tell how many GPUs are free")
+        yield need(("create",), "resourceclaims", without="no server gets a GPU by DRA", namespace=namespace)
 
 
 def permissions(survey: Survey) -> Iterator[Finding]:
@@ -56,7 +65,7 @@ def permissions(survey: Survey) -> Iterator[Finding]:
             "Name the hub's with --namespace and --service-account.",
         )
         return
-    for need in needs(survey.config, account.namespace):
+    for need in needs(survey.config, account.namespace, offers_dra(survey.hosts)):
         if missing := [each.verb for each in need.permissions if each in denied]:
             scope = f"in {need.namespace}" if need.namespace else "across the cluster"
             yield Finding(

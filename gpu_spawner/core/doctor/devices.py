@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.doctor.findings import Finding
-from gpu_spawner.core.doctor.survey import Host, Survey, known
+from gpu_spawner.core.doctor.survey import Host, Survey, Unread, known
 from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL
 from gpu_spawner.core.wording import listing
 
@@ -35,8 +35,16 @@ def no_gpu(survey: Survey) -> Iterator[Finding]:
             "Install the vendor's driver and device plugin: for NVIDIA, the GPU Operator. "
             "If GPU nodes scale from zero, describe them in `pools`.",
         )
-    for host in hosts:
-        if host.is_in_service and not _is_excused(host, survey.config):
+    published = () if isinstance(survey.dra_nodes, Unread) else survey.dra_nodes
+    for host in (host for host in hosts if host.is_in_service):
+        if host.node.name in published and host.is_ready and not host.node.supplies:
+            yield Finding(
+                "error",
+                "The DRA driver publishes these nodes' devices, but each has a taint or cannot be offered.",
+                "Look for `taints` in `kubectl get resourceslices -o yaml`, and read the driver's log.",
+                (host.node.name,),
+            )
+        elif not _is_excused(host, survey.config):
             yield from _missing_gpus(host, survey.config)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.dra import Slice, publish
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.placement import may_use_unmanaged_gpu, own_gpu_resource
 from gpu_spawner.core.pods import Demand
@@ -102,6 +103,15 @@ class PluginConfig:
     """None if it does not exist."""
 
 
+@dataclass(frozen=True, slots=True)
+class Scheduler:
+    """One that the hub's namespace runs for its users' pods."""
+
+    account: Account
+    image: str
+    denied: Sequence[Permission] | Unread
+
+
 @dataclass(frozen=True)
 class Survey:
     config: GpuConfig
@@ -117,6 +127,11 @@ class Survey:
     plugin_configs: Mapping[str, PluginConfig | None] | Unread
     """For each node with the sharing label, the one that its plugin reads."""
     has_autoscaler: bool
+    dra_nodes: Collection[str] | Unread = ()
+    """Those that have a ResourceSlice of GPUs."""
+    device_classes: Collection[str] | Unread = ()
+    schedulers: Sequence[Scheduler] | Unread = ()
+    """Like `device_classes`, read only if some GPU is offered by DRA."""
 
     @property
     def gpu_nodes(self) -> list[Node]:
@@ -135,6 +150,16 @@ def read_host(manifest: Mapping[str, Any], config: GpuConfig, age_seconds: float
         age_seconds=age_seconds,
         for_sharing=next(iter(plugin_nodes([manifest])), None),
     )
+
+
+def with_slices(hosts: Sequence[Host], slices: Sequence[Slice]) -> list[Host]:
+    nodes = publish((host.node for host in hosts), slices, ())
+    return [replace(host, node=node) for host, node in zip(hosts, nodes, strict=True)]
+
+
+def offers_dra(hosts: Sequence[Host] | Unread) -> bool:
+    supplies = (each for host in (() if isinstance(hosts, Unread) else hosts) for each in host.node.supplies)
+    return any(hardware.is_dra_resource(supply.gpu.resource) for supply in supplies)
 
 
 def read_cpu_pod(pod: dict[str, Any], config: GpuConfig) -> CpuPod | None:

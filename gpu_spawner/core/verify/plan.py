@@ -84,7 +84,7 @@ class Planner:
             if not self.may_start_machines:
                 # No new machine can meet this, so no autoscaler acts even if the pod turns out not to fit.
                 existing = _one_of(snapshot.running_nodes)
-                verdict = replace(verdict, pins=tuple((*pin, existing) for pin in verdict.pins))
+                verdict = replace(verdict, pins=tuple((*pin, existing) for pin in verdict.pins or [()]))
             pods.append(
                 (place_on_gpu(pod, verdict, self.config, pod["metadata"]["name"], snapshot.nodes), verdict)
             )

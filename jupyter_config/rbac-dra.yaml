@@ -1,0 +1,47 @@
+# Beside rbac.yaml, for GPUs that come by Dynamic Resource Allocation: see docs/dra.md.
+# Change the namespaces to your hub's, and the subjects to its service account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpu-spawner-dra
+rules:
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices, resourceclaims] # with `watch: namespace`, leave out resourceclaims
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpu-spawner-dra
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpu-spawner-dra
+subjects:
+  - kind: ServiceAccount
+    name: hub
+    namespace: jupyterhub
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpu-spawner-dra
+  namespace: jupyterhub
+rules:
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpu-spawner-dra
+  namespace: jupyterhub
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpu-spawner-dra
+subjects:
+  - kind: ServiceAccount
+    name: hub
+    namespace: jupyterhub
