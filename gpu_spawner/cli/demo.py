@@ -49,7 +49,7 @@ def _step(doing: str) -> Iterator[None]:
 
 def _run(port: int | None, password: str | None) -> None:
     from gpu_spawner.sandbox.autoscaler import Autoscaler
-    from gpu_spawner.sandbox.cluster import GPU_RULES, Sandbox
+    from gpu_spawner.sandbox.cluster import DRA_RULES, GPU_RULES, Sandbox
     from gpu_spawner.sandbox.demo import cluster_objects, hub_config, node_groups
     from gpu_spawner.sandbox.hub import Hub
     from gpu_spawner.sandbox.processes import is_free
@@ -66,7 +66,8 @@ def _run(port: int | None, password: str | None) -> None:
             stack.enter_context(Autoscaler(sandbox.api, node_groups()))
         with _step("Starting JupyterHub"):
             port = port or (_USUAL_PORT if is_free(_USUAL_PORT) else None)
-            hub = Hub(sandbox, "hub", sandbox.hub_account("hub", GPU_RULES), hub_config(password), port)
+            account = sandbox.hub_account("hub", GPU_RULES + DRA_RULES)
+            hub = Hub(sandbox, "hub", account, hub_config(password), port)
             hub.start()
         stack.callback(click.echo, "\nStopping ...", err=True)
         click.echo(

@@ -1,10 +1,12 @@
 """What the demo is made of."""
 
+from gpu_spawner.sandbox import dra
 from gpu_spawner.sandbox.api import Object
 from gpu_spawner.sandbox.autoscaler import NodeGroup
 from gpu_spawner.sandbox.objects import namespace, node, nvidia_node, pod
 
 _A100 = ("NVIDIA-A100-SXM4-40GB", 40960)
+_L4 = dra.device("NVIDIA L4", 23034)
 _SERVER_TAINT = ["nvidia-gpu=server:NoSchedule"]
 
 _HUB_CONFIG = """\
@@ -67,6 +69,9 @@ def cluster_objects() -> list[Object]:
     return [
         node("cpu-1"),
         node("cpu-2"),
+        *dra.device_classes(),
+        node("dra-1", taints=["nvidia.com/gpu=present:NoSchedule"]),
+        dra.resource_slice("dra-1", dra.device("NVIDIA H100 80GB HBM3", 81559), _L4, _L4),
         nvidia_node("a100-1", *_A100, cards=4),
         nvidia_node("a100-2", *_A100, cards=4),
         nvidia_node("a100-time-sliced", *_A100, replicas=8),
@@ -76,7 +81,6 @@ def cluster_objects() -> list[Object]:
         nvidia_node("rtx-3070", "NVIDIA-GeForce-RTX-3070", 8192, replicas=8, taints=_SERVER_TAINT),
         nvidia_node("t4-1", "Tesla-T4", 15360),
         nvidia_node("t4-2", "Tesla-T4", 15360),
-        nvidia_node("h100-1", "NVIDIA-H100-80GB-HBM3", 81559),
         namespace("training"),
         pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
         pod("evaluate", "training", "a100-time-sliced", {"nvidia.com/gpu": 1}),
