@@ -16,6 +16,7 @@ from gpu_spawner.core.taints import Toleration
 
 WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
 """The scheduler's ways of saying that a pod's storage cannot be reached from a node."""
+_RESIZABLE = ("cpu", "memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +96,7 @@ def read_pod(manifest: Mapping[str, Any]) -> Pod | None:
         node=sys.intern(node) if node else None,
         priority_class=sys.intern(spec.get("priorityClassName") or ""),
         priority=Priority(int(spec.get("priority") or 0), spec.get("preemptionPolicy") != "Never"),
-        requests=requests_of(spec),
+        requests=requests_of(spec, status),
         claim_id=claim_id,
         waiting=read_demand(spec) if schedulable else None,
     )
@@ -125,22 +126,50 @@ def read_demand(spec: Mapping[str, Any]) -> Demand:
     )
 
 
-def requests_of(spec: Mapping[str, Any]) -> dict[str, int]:
+def requests_of(spec: Mapping[str, Any], status: Mapping[str, Any] | None = None) -> dict[str, int]:
     """The most that the pod needs at any one time: while an init container runs, or after the last."""
     running: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            running += container_requests(container)
+            running += _held_by(container, status or {}, "initContainerStatuses")
         else:
             peak |= running + container_requests(container)
     for container in spec.get("containers") or ():
-        running += container_requests(container)
+        running += _held_by(container, status or {}, "containerStatuses")
     total = peak | running
-    for name, amount in parse_amounts((spec.get("resources") or {}).get("requests")).items():
+    for name, amount in _pod_level_requests(spec).items():
         total[name] = amount
     total += Counter(parse_amounts(spec.get("overhead")) | {"pods": 1})
     return {sys.intern(name): amount for name, amount in total.items()}
+
+
+def _held_by(container: Mapping[str, Any], status: Mapping[str, Any], part: str) -> Counter[str]:
+    """While it is resized in place, the larger of its two sizes; the old one if the new can never fit."""
+    asked = container_requests(container)
+    state = next((each for each in status.get(part) or () if each.get("name") == container.get("name")), None)
+    if not state or state.get("resources") is None:
+        return asked
+    sizes = (state["resources"].get("requests"), state.get("allocatedResources"))
+    if sizes[0] == sizes[1] == (container.get("resources") or {}).get("requests"):
+        return asked  # nearly every running container, and parsing is most of what a pod's change costs
+    has = Counter(parse_amounts(sizes[0])) | Counter(parse_amounts(sizes[1]))
+    if any(
+        (each.get("type"), each.get("reason")) == ("PodResizePending", "Infeasible")
+        for each in status.get("conditions") or ()
+    ):
+        asked = Counter({name: n for name, n in asked.items() if name not in _RESIZABLE})
+    return asked | has
+
+
+def _pod_level_requests(spec: Mapping[str, Any]) -> Amounts:
+    """The pod's own limit stands for its request only where no container names that resource."""
+    if not (resources := spec.get("resources")):
+        return {}
+    containers = [*(spec.get("containers") or ()), *(spec.get("initContainers") or ())]
+    named = {name for container in containers for name in container_requests(container)}
+    limits = {name: n for name, n in parse_amounts(resources.get("limits")).items() if name not in named}
+    return limits | parse_amounts(resources.get("requests"))
 
 
 def container_requests(container: Mapping[str, Any]) -> Counter[str]:
