@@ -16,7 +16,6 @@ from gpu_spawner.core.taints import Toleration
 
 WRONG_ZONE = "volume node affinity conflict|persistentvolume's node affinity|available volume zone"
 """The scheduler's ways of saying that a pod's storage cannot be reached from a node."""
-_RESIZABLE = ("cpu", "memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,12 +153,11 @@ def _held_by(container: Mapping[str, Any], status: Mapping[str, Any], part: str)
     if sizes[0] == sizes[1] == (container.get("resources") or {}).get("requests"):
         return asked  # nearly every running container, and parsing is most of what a pod's change costs
     has = Counter(parse_amounts(sizes[0])) | Counter(parse_amounts(sizes[1]))
-    if any(
+    never_fits = any(
         (each.get("type"), each.get("reason")) == ("PodResizePending", "Infeasible")
         for each in status.get("conditions") or ()
-    ):
-        asked = Counter({name: n for name, n in asked.items() if name not in _RESIZABLE})
-    return asked | has
+    )
+    return has if never_fits else asked | has
 
 
 def _pod_level_requests(spec: Mapping[str, Any]) -> Amounts:

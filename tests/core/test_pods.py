@@ -38,6 +38,16 @@ def test_a_pod_that_is_being_resized_holds_what_the_scheduler_counts(
     assert read_pod(pod).requests == {"cpu": held, GPU: 1, "pods": 1}
 
 
+def test_after_a_resize_that_can_never_fit_only_the_status_counts():
+    pod = job("node", {GPU: 1, "cpu": 64, "memory": "1Gi"})
+    had = {GPU: "1", "cpu": "2"}
+    pod["status"] = {
+        "containerStatuses": [{"name": "main", "allocatedResources": had, "resources": {"requests": had}}],
+        "conditions": [{"type": "PodResizePending", "reason": "Infeasible"}],
+    }
+    assert read_pod(pod).requests == {"cpu": 2000, GPU: 1, "pods": 1}
+
+
 @pytest.mark.parametrize(("container", "cpu"), [({}, 4000), ({"cpu": "500m"}, 500), ({"cpu": "0"}, 0)])
 def test_the_pods_own_limit_is_its_request_unless_a_container_has_one(container, cpu):
     spec = {"containers": [{"resources": {"requests": container}}], "resources": {"limits": {"cpu": 4}}}
