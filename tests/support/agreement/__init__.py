@@ -1,0 +1,1 @@
+"""Holds admission against the real scheduler, on generated clusters."""
