@@ -83,6 +83,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("pod:\n\tshm_size: 1Gi\n", "line 2: not valid YAML"),
         ("pod:\xa0\n  shm_size: 1Gi\n", "near 'pod:\\xa0"),
         ('{"pod": ', "not valid JSON"),
+        ('// ours\n{"pod": {}}', "starts with a comment that neither JSON nor YAML has"),
         ("a: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
         (b"\x89PNG\r\n\x00\xff", "not a text file"),
         pytest.param("#" * (2**20 + 1), "larger than the limit of 1 MiB", id="large"),

@@ -64,6 +64,8 @@ def decode(data: bytes) -> str:
 
 def parse_documents(text: str) -> list[Any]:
     """Every document in a YAML stream, or in JSON values that follow one another."""
+    if re.match(r"\s*/[/*]", text):
+        raise InputError("it starts with a comment that neither JSON nor YAML has: write it with #")
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _parse_yaml(text)
     try:

@@ -1,5 +1,6 @@
 """A snapshot from whole Kubernetes objects, such as kubectl prints."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,10 @@ def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[st
             continue
         if not isinstance(document, dict):
             raise InputError("not Kubernetes objects: save them with `kubectl get nodes,pods -A -o yaml`")
-        own_kind = str(document.get("kind") or kind).lower()
+        written = str(document.get("kind") or kind).strip()
+        # Other kinds are passed over, and so would a Node be whose kind has a slip of the keyboard.
+        if not re.fullmatch(r"[A-Za-z0-9-]*", own_kind := written.lower()):
+            raise InputError(f"{written[:40]!r} is not a kind of Kubernetes object, such as Node or Pod")
         if own_kind.endswith("list") or "items" in document:
             yield from objects_in([document.get("items") or []], own_kind.removesuffix("list"))
         else:

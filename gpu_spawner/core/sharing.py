@@ -54,7 +54,7 @@ def _at_least_two(count: int) -> int:
 def _by_resource(value: object) -> object:
     if isinstance(value, Mapping):
         return value
-    if not (text := str(value).strip()).isdecimal():
+    if not (text := str(value).strip().removesuffix(".0")).isdecimal():
         raise ValueError("should be a number, or numbers by resource, such as {gpu: 4, mig-1g.5gb: 2}")
     return {"gpu": _at_least_two(int(text))}
 

@@ -119,6 +119,11 @@ def test_a_configuration_has_limits_even_as_a_dict():
         assert len(error.value.problems) == 20
 
 
+def test_a_whole_number_may_have_a_point():
+    config = parse_config({"max_waiting": 3.0, "sharing": [{"name": "all", "replicas": 4.0}]})
+    assert (config.max_waiting, config.sharing[0].replicas) == (3, {"gpu": 4})
+
+
 def test_a_missing_key_has_the_line_of_its_entry(tmp_path):
     (path := tmp_path / "gpu.yaml").write_text("watch: cluster\nreservations:\n- name: course\n")
     with pytest.raises(
@@ -135,6 +140,12 @@ def test_manifests_have_a_limit_of_size():
 def test_a_model_of_endless_words_is_cut_and_can_be_asked_for():
     world = World(t4(labels={"nvidia.com/gpu.product": "T4-" + "x-" * 5000}))
     assert len(world.ask(model="t4").gpu.model) <= 200
+
+
+def test_a_node_whose_kind_is_mistyped_is_not_passed_over():
+    assert World({**t4(), "kind": " node "}, {"kind": "Service"}).free == 1
+    with pytest.raises(InputError, match=r"'Node\.' is not a kind"):
+        World({**t4(), "kind": "Node."})
 
 
 def test_numbers_for_names_in_a_dump_read_as_text():

@@ -5,7 +5,6 @@ Each is followed by what uses its result, because a value that breaks the next s
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -190,9 +189,10 @@ def _inject(text, request=Request(1, "A100", "exclusive")):  # noqa: B008
 
 
 def _inject_object(manifest):
-    for dump in (json.dumps, lambda value: yaml.dump(value, Dumper=yaml.CSafeDumper, sort_keys=False)):
-        with suppress(UnicodeError):  # half a surrogate pair, which libyaml does not write
-            text = dump(manifest)
+    try:
+        text = yaml.dump(manifest, Dumper=yaml.CSafeDumper, sort_keys=False)
+    except UnicodeError:  # half a surrogate pair, which only JSON can spell
+        text = json.dumps(manifest)
     _inject(text)
 
 
