@@ -75,8 +75,28 @@ class GpuProgress(ReclaimNotice):
     async def _start_reflector(self, kind: str, *args: Any, **kwargs: Any) -> Any:
         """A refusal cancels `progress` at once. If that was starting the events reflector, which all spawners
         share, KubeSpawner would leave it half started, and every later spawn would wait for it in vain."""
-        reflector = self.reflectors.get(self._get_reflector_key(kind))
-        starting = super()._start_reflector(kind, *args, **kwargs)
+        key, start_theirs = self._get_reflector_key(kind), super()._start_reflector
+
+        async def start() -> Any:
+            # With no `await` before KubeSpawner swaps them, or a poll could find a second one, still empty.
+            if not self._should_replace(old := self.reflectors.get(key)):
+                return await start_theirs(kind, *args, **kwargs)
+            try:
+                return await start_theirs(kind, *args, **kwargs | {"replace": True})
+            except Exception:
+                self.reflectors[key] = old  # to an empty one, every server would seem to have stopped
+                raise
+
         # A shield yields to the event loop, which the poll after a refusal must not do: see `_refuse`.
-        is_loaded = reflector and reflector.first_load_future.done()
-        return await (starting if is_loaded else asyncio.shield(starting))
+        reflector = self.reflectors.get(key)
+        is_loaded = reflector and reflector.first_load_future.done() and not self._should_replace(reflector)
+        return await (start() if is_loaded else asyncio.shield(start()))
+
+    def _should_replace(self, reflector: Any) -> bool:
+        """Whether an outage that is over has ended its watch.
+
+        KubeSpawner replaces it only when its own timeout ends a spawn, and for a GPU ours comes first.
+        """
+        has_tried = reflector and reflector.first_load_future.done()
+        is_dead = has_tried and (not reflector.watch_task or reflector.watch_task.done())
+        return bool(is_dead and self._broker.is_watching_servers)

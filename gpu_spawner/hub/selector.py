@@ -13,6 +13,8 @@ from gpu_spawner.core.offers import Offer
 from gpu_spawner.core.wording import duration
 
 STATIC_FOLDER = Path(__file__).parent / "static"
+# Each count is an option in everyone's form, and one node can advertise any number of GPUs.
+LARGEST_COUNT = 256
 _templates = Environment(
     loader=PackageLoader("gpu_spawner.hub"),
     autoescape=True,
@@ -54,6 +56,7 @@ class Row:
 def _choice(offers: Sequence[Offer], left: int | None) -> Choice:
     known = offers[0].free is not None
     ever = max(offer.max_count if left is None else min(offer.max_count, left) for offer in offers)
+    ever = min(ever, LARGEST_COUNT)
     startup = max(offer.startup_seconds or 0 for offer in offers)
     return Choice(
         mode=offers[0].gpu.mode,
@@ -62,7 +65,7 @@ def _choice(offers: Sequence[Offer], left: int | None) -> Choice:
         memory_gb=sorted({offer.gpu.memory_gb for offer in offers if offer.gpu.memory_gb}),
         total=sum(offer.total for offer in offers),
         free=sum(offer.free or 0 for offer in offers) if known else None,
-        most=max(offer.max_free or 0 for offer in offers) if known else ever,
+        most=min(LARGEST_COUNT, max(offer.max_free or 0 for offer in offers)) if known else ever,
         most_by_waiting=ever,
         waiting=max(offer.waiting for offer in offers),
         reserved=any(offer.reserved for offer in offers),

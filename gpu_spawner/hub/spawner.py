@@ -35,6 +35,7 @@ from gpu_spawner.hub.manifests import to_manifest, write_back
 from gpu_spawner.hub.podwatch import PodWatch
 from gpu_spawner.hub.progress import CANCELLED, POLL_SECONDS
 from gpu_spawner.hub.rehearsal import ModelKeys
+from gpu_spawner.kube.leftovers import clear_up
 
 _QUOTA_AWAITED = Explanation("The hub's quota of GPUs is used up, or kept for those waiting in line.", "")
 
@@ -200,7 +201,7 @@ class GPUSpawner(GpuJudging):
             starting.cancel()
             # Not left to the hub: its progress route has no answer while it cleans up, and KubeSpawner
             # takes a pod that the kubelet rejected for a stopped server, and would leave it.
-            with suppress(TimeoutError):
+            with suppress(ApiException, ClientError, OSError):
                 await asyncio.wait_for(self.stop(now=True), watch.seconds_to_spare)
             await self._refuse(refusal)
         finally:
@@ -216,7 +217,11 @@ class GPUSpawner(GpuJudging):
         return pod if is_own else None
 
     def run_post_stop_hook(self) -> Any:
-        self._broker.release(self.gpu_attempt.id)
+        attempt, server = self.gpu_attempt, self._broker.servers.get((self.user.name, self.name))
+        # After a restart of the hub, only the pod knows its claim.
+        if claim_id := attempt.id if attempt.placed_by else server and server.claim_id:
+            clear_up(self.api, self.namespace, self.pod_name, claim_id, self.log)
+        self._broker.release(attempt.id)
         self.gpu_attempt = Attempt()
         return super().run_post_stop_hook()
 

@@ -74,7 +74,8 @@ class Informer(Generic[Record]):
                 # 410: the version or the page token has expired, which is routine.
                 elif not (isinstance(error, _ApiError) and error.status == 410):
                     self._fail(error)
-                await asyncio.sleep(delay * random.uniform(0.8, 1))
+                if not isinstance(error, TimeoutError):  # that was pause enough
+                    await asyncio.sleep(delay * random.uniform(0.8, 1))
                 delay = min(delay * 2, LONGEST_RETRY_SECONDS)
 
     def _fail(self, error: Exception) -> None:
