@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpu_spawner.core.config import ConfigError, GpuConfig, Place, describe_place, parse_config
+from gpu_spawner.core.config import MAX_VALUES, ConfigError, GpuConfig, Place, describe_place, parse_config
 from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
 
 MAX_CONFIG_MIB = 1
@@ -67,7 +67,7 @@ def load_config(source: object, check: Callable[[GpuConfig], None] = lambda conf
         return parse(source or {})
     with blaming(source):
         text = _read_text(source, MAX_CONFIG_MIB)
-        documents = parse_documents(text)
+        documents = parse_documents(text, MAX_VALUES)
         if len(documents) > 1:
             raise InputError(f"it has {len(documents)} documents, and gpu_config is one")
         lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}

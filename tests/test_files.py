@@ -90,6 +90,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         pytest.param("- " * 100_000, "nested more than 100 levels", id="deep-yaml"),
         pytest.param("[" * 100_000, "nest", id="deep-flow-yaml"),  # newer libyaml refuses it first
         pytest.param('{"a":' * 100_000, "nested more than 100 levels", id="deep-json"),
+        pytest.param("[" + "a," * 500_000, "more than 20,000 values", id="many"),  # before its end is missed
         pytest.param(BOMB, "aliases expand to more than", id="aliases"),
         ("a: &a [*a]\n", "aliases expand to more than"),
     ],

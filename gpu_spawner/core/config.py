@@ -31,7 +31,7 @@ from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
 
-MAX_VALUES = 100_000
+MAX_VALUES = 20_000
 MAX_ENTRIES = 500
 """In each of the lists whose entries are compared with one another."""
 _MOST_PROBLEMS = 20

@@ -15,6 +15,7 @@ MAX_ALIASED_VALUES = 1_000_000
 _LONGEST_NUMBER = 100
 _TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
+_TOO_MANY = "it has more than {:,} values"
 
 
 class InputError(ValueError):
@@ -62,23 +63,23 @@ def decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def parse_documents(text: str) -> list[Any]:
+def parse_documents(text: str, most_values: float = math.inf) -> list[Any]:
     """Every document in a YAML stream, or in JSON values that follow one another."""
     if re.match(r"\s*/[/*]", text):
         raise InputError("it starts with a comment that neither JSON nor YAML has: write it with #")
     if not re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _parse_yaml(text)
+        return _parse_yaml(text, most_values)
     try:
         documents = list(_parse_json(text))
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except ValueError as error:
         try:
-            return _parse_yaml(text)  # JSON documents between `---` lines, or with comments
+            return _parse_yaml(text, most_values)  # JSON documents between `---` lines, or with comments
         except InputError:
             raise InputError(f"not valid JSON: {error}") from None
     for document in documents:
-        check_size(document)
+        check_size(document, most_values)
     return documents
 
 
@@ -90,7 +91,7 @@ def check_size(tree: object, most_values: float = math.inf) -> None:
         if not parents:
             return
         if (values := values + sum(map(len, parents))) > most_values:
-            raise InputError(f"it has more than {most_values:,} values")
+            raise InputError(_TOO_MANY.format(most_values))
         level = [child for each in parents for child in (each.values() if isinstance(each, dict) else each)]
     raise InputError(_TOO_DEEP)
 
@@ -102,9 +103,9 @@ def _parse_json(text: str) -> Iterator[Any]:
         yield document
 
 
-def _parse_yaml(text: str) -> list[Any]:
+def _parse_yaml(text: str, most_values: float) -> list[Any]:
     try:
-        _check_shape(text)
+        _check_shape(text, most_values)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
     except InputError:
         raise
@@ -117,13 +118,15 @@ def _parse_yaml(text: str) -> list[Any]:
         raise InputError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _check_shape(text: str) -> None:
+def _check_shape(text: str, most_values: float) -> None:
     """Refuse, before anything is built, what would overflow the parser's stack or grow without bound."""
     anchors: dict[str | None, tuple[int, int]] = {}  # the values and the levels that each stands for
     open_collections: list[tuple[str | None, int]] = []
     deepest = [0]  # the lowest level reached in the stream, and in each open collection
     values = aliased = 0
-    for event in yaml.parse(text, _Loader):
+    for number, event in enumerate(yaml.parse(text, _Loader)):
+        if number > 3 * (most_values + 2):  # a value takes at most a key, a start and an end
+            raise InputError(_TOO_MANY.format(most_values))
         if isinstance(event, yaml.ScalarEvent):
             values += (size := 1 + len(event.value) // 10)
             anchors[event.anchor] = size, 0

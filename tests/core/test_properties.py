@@ -108,7 +108,7 @@ def test_a_configuration_has_limits_even_as_a_dict():
     pool = {"model": "T4", "per_node": 1, "node_selector": {"pool": "a"}}
     for config, message in (
         (endless, "nested more than 100 levels"),
-        ({"tolerate": ["a"] * 100_000}, "more than 100,000 values"),
+        ({"tolerate": ["a"] * 20_000}, "more than 20,000 values"),
         ({"pools": [pool] * 501}, "gpu_config.pools: it has more than 500 entries"),
     ):
         with pytest.raises(ConfigError, match=message):
