@@ -39,12 +39,24 @@ class SharingConfigMap(Part):
     namespace: str = Field(pattern=KUBERNETES_NAME, description="The GPU Operator's.")
 
 
+class ForMonitoring(Part):
+    create: bool
+    namespace: str = Field("", pattern=f"^$|{KUBERNETES_NAME}", description="Empty: the release's.")
+    labels: dict[str, str] = Field({}, description="What Grafana or Prometheus finds it by.")
+
+
+class PrometheusRule(ForMonitoring):
+    selector: str = Field("", description="PromQL label matchers. Empty: the release's namespace.")
+
+
 class Values(Part):
     name: str = Field(pattern=KUBERNETES_NAME, description="Of the ConfigMap that the hub mounts.")
     rbac: Rbac
     dra: Dra
     config: GpuConfig | None = Field(None, description="The hub's `gpu_config`.")
     sharingConfigMap: SharingConfigMap
+    grafanaDashboard: ForMonitoring
+    prometheusRule: PrometheusRule
     enabled: bool = Field(True, description="For a parent chart's `condition`.")
     globals: dict[str, Any] = Field({}, alias="global", description="Helm gives this to every subchart.")
 

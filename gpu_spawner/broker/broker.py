@@ -102,8 +102,12 @@ class Broker:
             self._server_changed,
         )
         self._devices = PublishedDevices(apis("CustomObjectsApi"), everywhere, log, self._nodes_changed)
-        self._informers: list[Informer[Any]] = [self._nodes, self._pods, self._classes, self._servers]
-        self._informers += self._devices.informers
+        self.watches: dict[str, Informer[Any]] = {
+            "nodes": self._nodes,
+            "pods": self._pods,
+            "servers": self._servers,
+        }
+        self._informers = [*self.watches.values(), self._classes, *self._devices.informers]
         self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
 
     @property

@@ -12,6 +12,7 @@ from gpu_spawner.core.idle import Report, Watch
 from gpu_spawner.core.scarcity import is_needed
 from gpu_spawner.core.servers import Server
 from gpu_spawner.hub.handlers import GpuApiHandler
+from gpu_spawner.hub.metrics import count_reclaim
 
 MAX_REPORT_BYTES = 1024
 
@@ -89,6 +90,7 @@ class ActivityHandler(GpuApiHandler):
         doing = "Would stop (a dry run)" if dry_run else "Stopping"
         self.log.info("%s %s: its GPUs have been idle for %d seconds.", doing, spawner._log_name, idle)
         spawner.gpu_runtime.ledger.mark_idle(server.claim_id, dry_run)
+        count_reclaim(dry_run)
         if not dry_run:
             spawner.note_gpu_reclaim(idle)
             await self.stop_single_user(spawner.user, spawner.name)

@@ -18,6 +18,7 @@ from gpu_spawner.core.offers import Offer
 from gpu_spawner.core.request import REQUEST_KEYS, MalformedRequest, Request, is_request_key, parse_form
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub import compat
+from gpu_spawner.hub.metrics import count_refusal
 from gpu_spawner.hub.overrides import ReversibleOverrides
 from gpu_spawner.hub.reach import Reach, group_overrides_of, profiles_of
 from gpu_spawner.hub.runtime import runtime_for
@@ -142,6 +143,7 @@ class GpuForm(ReversibleOverrides):
                     f"{min(clash)} is also an option of this profile: choose another profile."
                 )
         except MalformedRequest as error:
+            count_refusal("malformed")
             raise compat.refusal_error(await self._malformed(error)) from None
         return {**ours, **options}
 

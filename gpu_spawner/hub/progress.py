@@ -11,6 +11,7 @@ from jupyterhub.utils import url_path_join
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub import compat
 from gpu_spawner.hub.attempt import Attempt
+from gpu_spawner.hub.metrics import count_refusal
 from gpu_spawner.hub.reclaimed import ReclaimNotice
 
 CANCEL_ROUTE = "/gpu/cancel"
@@ -64,6 +65,7 @@ class GpuProgress(ReclaimNotice):
         self._apply_overrides(self.gpu_attempt.overrides)
 
     async def _refuse(self, refusal: Refusal) -> NoReturn:
+        count_refusal(refusal.reason)
         self._broker.release(self.gpu_attempt.id)
         # The hub polls as it cleans up, and meanwhile its progress route answers "not starting" instead of
         # with the refusal. Only the first poll has to wait, for KubeSpawner's pod list: get that done here.

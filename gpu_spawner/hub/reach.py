@@ -94,6 +94,16 @@ async def profiles_of(spawner: Any) -> list[Settings]:
     profiles = spawner.profile_list
     if callable(profiles):
         profiles = await maybe_future(profiles(spawner))
+    return _initialized(spawner, profiles)
+
+
+def site_reach(site: Any, config: GpuConfig) -> Reach:
+    """For nobody in particular, and so without a `profile_list` that is a function of the user."""
+    profiles = [] if callable(site.profile_list) else _initialized(site, site.profile_list)
+    return Reach(lambda key: getattr(site, key), config, (), profiles)
+
+
+def _initialized(spawner: Any, profiles: Any) -> list[Settings]:
     initialized: list[Settings] = spawner._get_initialized_profile_list(spawner._sorted_dict_values(profiles))
     return initialized or []
 

@@ -11,10 +11,11 @@ from tornado.web import HTTPError, StaticFileHandler, authenticated
 
 from gpu_spawner.core.limits import unlimited
 from gpu_spawner.hub.activity import ActivityHandler
+from gpu_spawner.hub.admin import NOW_ROUTE, AdminHandler, AdminNowHandler
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
 from gpu_spawner.hub.handlers import GpuApiHandler
+from gpu_spawner.hub.navigation import ADMIN_ROUTE
 from gpu_spawner.hub.progress import CANCEL_ROUTE
-from gpu_spawner.hub.reach import Reach, profiles_of
 from gpu_spawner.hub.runtime import runtime_for, settings_of
 from gpu_spawner.hub.selector import STATIC_FOLDER
 from gpu_spawner.hub.usage import UsageHandler
@@ -26,13 +27,8 @@ class OffersHandler(GpuApiHandler):
         if isinstance(self.current_user, User):
             offers = await self.current_user.spawner.gpu_offers()
         else:
-            site = settings_of(self.settings["spawner_class"], self.config)
-            runtime = runtime_for(site)
-            profiles = [] if callable(site.profile_list) else await profiles_of(site)
-            offers = await runtime.offers(
-                Reach(lambda key: getattr(site, key), runtime.broker.config, (), profiles),
-                unlimited(runtime.broker.config),
-            )
+            runtime = runtime_for(settings_of(self.settings["spawner_class"], self.config))
+            offers = await runtime.offers(runtime.survey.reach, unlimited(runtime.broker.config))
         self.write(json.dumps({"offers": [offer.to_json() for offer in offers or ()]}))
 
 
@@ -77,5 +73,7 @@ ROUTES: list[tuple[Any, ...]] = [
     (SELECTOR_ROUTE, SelectorHandler),
     (CANCEL_ROUTE, CancelHandler),
     ("/api/gpu/usage", UsageHandler),
+    (ADMIN_ROUTE, AdminHandler),
+    (NOW_ROUTE, AdminNowHandler),
     (f"{STATIC_ROUTE}(.*)", StaticFileHandler, {"path": str(STATIC_FOLDER)}),
 ]

@@ -20,7 +20,9 @@ from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.files import load_config
 from gpu_spawner.hub.ledger import start_ledger
+from gpu_spawner.hub.metrics import start_metrics
 from gpu_spawner.hub.reach import Reach, make_draft
+from gpu_spawner.hub.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Runtime:
     is_misconfigured: bool
     """With `spawner_class` alone a bad `gpu_config` is found too late to stop the hub. CPU servers go on."""
     ledger: Ledger
+    survey: Survey
 
     async def first_list(self) -> None:
         """Returns at once, except in the first moments after start-up."""
@@ -74,7 +77,10 @@ def runtime_for(spawner: Any) -> Runtime:
             spawner.component_label,
             spawner.enable_user_namespaces,
         )
-        _runtimes[loop] = Runtime(broker, is_misconfigured, start_ledger(broker, spawner.config, spawner.log))
+        ledger = start_ledger(broker, spawner.config, spawner.log)
+        survey = Survey(broker, partial(settings_of, type(spawner), spawner.config))
+        _runtimes[loop] = Runtime(broker, is_misconfigured, ledger, survey)
+        start_metrics(broker, ledger, survey.look, spawner.log)
     return _runtimes[loop]
 
 

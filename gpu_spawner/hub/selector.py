@@ -15,7 +15,7 @@ from gpu_spawner.core.wording import duration
 STATIC_FOLDER = Path(__file__).parent / "static"
 # Each count is an option in everyone's form, and one node can advertise any number of GPUs.
 LARGEST_COUNT = 256
-_templates = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("gpu_spawner.hub"),
     autoescape=True,
     undefined=StrictUndefined,
@@ -109,7 +109,7 @@ def render_selector(
     ]
     default_model, default_count = _default(rows, allowance.default_gpus)
     choices = [choice for row in rows for choice in row.choices]
-    return _templates.get_template("selector.html").render(
+    return TEMPLATES.get_template("selector.html").render(
         rows=rows,
         default_model=default_model,
         default_count=default_count,

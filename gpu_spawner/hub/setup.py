@@ -11,6 +11,7 @@ from traitlets.config import Config
 from traitlets.config.loader import LazyConfigValue
 
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.hub.navigation import add_templates
 from gpu_spawner.hub.routes import ROUTES
 from gpu_spawner.hub.runtime import checked_config, runtime_for, settings_of
 from gpu_spawner.hub.spawner import GPUSpawner
@@ -24,7 +25,7 @@ def configure(c: Config) -> None:
     """Turn gpu-spawner on. Call it last in `jupyterhub_config.py`.
 
     It checks `c.GPUSpawner.gpu_config`, adds the selector to the site's own KubeSpawner class, and adds
-    the routes.
+    the routes and the admin's page.
     """
     spawner_class = _site_class(c)
     is_first_call = not getattr(spawner_class, "has_gpu_routes", False)
@@ -40,6 +41,7 @@ def configure(c: Config) -> None:
     if is_first_call:
         c.JupyterHub.spawner_class = spawner_class
         c.JupyterHub.extra_handlers.extend(ROUTES)
+        add_templates(c)
         with suppress(RuntimeError):  # no event loop: this is not a hub that is starting
             asyncio.get_running_loop().call_soon(_start_watching)
 

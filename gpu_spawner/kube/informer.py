@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import random
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
@@ -57,6 +58,12 @@ class Informer(Generic[Record]):
         self._what, self._consequence, self._log = what, consequence, log
         self._request, self._reduce, self._on_change = request, reduce, on_change
         self._reported: str | None = None
+        self._heard_at: float | None = None
+
+    @property
+    def age(self) -> float | None:
+        """Seconds since the records were last known to be current: while all is well, under one watch's."""
+        return None if self._heard_at is None else time.monotonic() - self._heard_at
 
     async def run(self) -> None:
         delay = 0.25
@@ -127,7 +134,7 @@ class Informer(Generic[Record]):
             allow_watch_bookmarks=True,
             timeout_seconds=WATCH_SECONDS,
         ) as response:
-            self.is_live = True
+            self.is_live, self._heard_at = True, time.monotonic()
             self.has_tried.set()
             if self._reported:
                 self._reported = None
@@ -137,6 +144,7 @@ class Informer(Generic[Record]):
                 *lines, unfinished = (unfinished + chunk).split(b"\n")
                 for line in filter(None, lines):
                     version = self._apply(json.loads(line))
+                self._heard_at = time.monotonic()
                 await asyncio.sleep(0)  # a backlog is read without waiting, and would hold the loop
         await asyncio.sleep(0.05)  # a proxy that ends every watch at once must not make this spin
         return version

@@ -27,5 +27,22 @@ sharingConfigMap:
   name: time-slicing-config
   namespace: gpu-operator
 
+# A ConfigMap with the dashboard, for Grafana's sidecar: see docs/admin.md.
+grafanaDashboard:
+  create: false
+  # Empty: the release's.
+  namespace: ""
+  labels: {grafana_dashboard: "1"}
+
+# The alert rules, for the Prometheus Operator.
+prometheusRule:
+  create: false
+  # Empty: the release's.
+  namespace: ""
+  # What your Prometheus selects rules by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  # PromQL label matchers for this hub's metrics. Empty: namespace="the release's".
+  selector: ""
+
 # Of the ConfigMap that the hub mounts. Change it only for a second hub in the same namespace.
 name: gpu-spawner

@@ -15,6 +15,7 @@ from gpu_spawner.sandbox.cluster import GPU_RULES
 from gpu_spawner.sandbox.hub import Hub
 from gpu_spawner.sandbox.objects import nvidia_node
 from tests.support.cluster import Cluster, eventually
+from tests.support.pods import env
 
 _numbers = itertools.count()
 ADMIN_TOKEN = secrets.token_hex()
@@ -92,6 +93,13 @@ class HubClient:
         response = self.api("GET", "/gpu/offers", token)
         assert response.status_code == 200, response.text
         return response.json()["offers"]
+
+    def metrics(self):
+        """Ours, without their prefix. It needs `authenticate_prometheus = False`."""
+        response = self.api("GET", "/metrics", token=None)
+        assert "jupyterhub_" in response.text
+        samples = re.findall(r"^gpu_spawner_(.+) (\S+)$", response.text, re.MULTILINE)
+        return {name: float(value) for name, value in samples}
 
     def expect_free(self, expected, token=ADMIN_TOKEN):
         """Waits until the free counts, by model and then by MIG profile or mode, are just these."""
@@ -188,6 +196,10 @@ class User:
         assert message
         assert self.pod is None
         return message
+
+    def report(self, **fields):
+        """As the server's extension would."""
+        return self.hub.api("POST", "/gpu/activity", env(self.pod)["JUPYTERHUB_API_TOKEN"], json=fields)
 
     def stop(self):
         self.hub.api("DELETE", self._path).raise_for_status()

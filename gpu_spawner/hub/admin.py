@@ -1,0 +1,133 @@
+"""`GET /hub/gpu/admin`, and the part of it that an open page refreshes."""
+
+import time
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from jupyterhub.handlers.base import BaseHandler
+from jupyterhub.utils import url_path_join
+from markupsafe import Markup
+from tornado.web import HTTPError, authenticated
+
+from gpu_spawner import __version__
+from gpu_spawner.core.charts import axis, stack
+from gpu_spawner.core.overview import Holder, Overview, kind_of
+from gpu_spawner.core.servers import Server
+from gpu_spawner.core.wording import duration, listing
+from gpu_spawner.hub.form import STATIC_ROUTE
+from gpu_spawner.hub.history import DEFAULT_PERIOD, PERIODS, read_history
+from gpu_spawner.hub.navigation import ADMIN_ROUTE, ADMIN_SCOPES
+from gpu_spawner.hub.runtime import Runtime, runtime_for, settings_of
+from gpu_spawner.hub.selector import TEMPLATES
+from gpu_spawner.store import LedgerError
+
+NOW_ROUTE = f"{ADMIN_ROUTE}/now"
+MOST_ROWS = 50
+
+
+class _AdminBase(BaseHandler):
+    def authorize(self) -> None:
+        if not self.expanded_scopes.issuperset(ADMIN_SCOPES):
+            raise HTTPError(403, f"This page needs the scopes {listing(ADMIN_SCOPES)}, with no filter.")
+        self.set_header("Cache-Control", "no-store")
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        return runtime_for(settings_of(self.settings["spawner_class"], self.config))
+
+    def link(self, route: str, **query: str) -> str:
+        given = urlencode({key: value for key, value in query.items() if value})
+        return f"{url_path_join(self.hub.base_url, route)}?{given}".removesuffix("?")
+
+    def render_part(self, name: str, **values: object) -> Markup:
+        """With our own templates' settings, so that names stay text whatever a site sets for the hub's."""
+        tools = {"duration": duration, "listing": listing, "stack": stack, "axis": axis, "link": self.link}
+        return Markup(TEMPLATES.get_template(name).render(**tools, **values))
+
+    def render_now(self) -> Markup:
+        broker, overview = self.runtime.broker, self.runtime.survey.look()
+        wanted = self.get_argument("user", "")
+        found = [each for each in overview.holders or () if wanted.casefold() in each.server.user.casefold()]
+        return self.render_part(
+            "admin_now.html",
+            overview=overview,
+            wanted=wanted,
+            period=self.get_argument("period", ""),
+            found=len(found),
+            rows=[self._row(holder, overview) for holder in found[:MOST_ROWS]],
+            most_rows=MOST_ROWS,
+            tickets=broker.line.tickets,
+            watches=broker.watches,
+            config=broker.config,
+            ledger=self.runtime.ledger,
+            now=time.monotonic(),
+        )
+
+    def _row(self, holder: Holder, overview: Overview) -> dict[str, Any]:
+        server = holder.server
+        user = self.find_user(server.user)
+        spawner = user and user.spawners.get(server.name)
+        is_known = bool(spawner and spawner.active)
+        may_stop = is_known and self.get_scope_filter("delete:servers")(spawner.orm_spawner, kind="server")
+        placed_at = server.placed_at and datetime.fromisoformat(server.placed_at).timestamp()
+        return {
+            "server": server,
+            "watch": holder.watch,
+            "state": holder.state,
+            "kind": kind_of(server, overview.nodes.get(server.node or ""), self.runtime.broker.config),
+            "held_seconds": time.time() - placed_at if placed_at else None,
+            "is_known": is_known,
+            "is_stopping": is_known and spawner.pending == "stop",
+            "stop_url": self._stop_url(server) if may_stop else None,
+        }
+
+    def _stop_url(self, server: Server) -> str | None:
+        if {server.user, server.name} & {".", ".."}:  # a browser would resolve these to another server's path
+            return None
+        path = f"servers/{quote(server.name, safe='')}" if server.name else "server"
+        return self.link(f"api/users/{quote(server.user, safe='')}/{path}")
+
+
+class AdminHandler(_AdminBase):
+    @authenticated
+    async def get(self) -> None:
+        self.authorize()
+        period, user = (
+            self.get_argument("period", "").lower() or DEFAULT_PERIOD,
+            self.get_argument("user", ""),
+        )
+        if period not in PERIODS:
+            raise HTTPError(400, f"period must be {listing(PERIODS, 'or')}.")
+        history, trouble = None, None
+        try:
+            history = await read_history(self.runtime.ledger, PERIODS[period], time.time())
+        except LedgerError as error:
+            trouble = str(error)
+        await self.runtime.broker.first_list()
+        content = self.render_part(
+            "admin.html",
+            now=self.render_now(),
+            now_url=self.link(NOW_ROUTE, user=user, period=period),
+            xsrf=self.xsrf_token.decode(),
+            periods={
+                name: (each.title, self.link(ADMIN_ROUTE, period=name, user=user))
+                for name, each in PERIODS.items()
+            },
+            period=period,
+            history=history,
+            trouble=trouble,
+            note=self.template_namespace.get("announcement_gpu_usage"),
+        )
+        assets = {kind: self.link(f"{STATIC_ROUTE}admin.{kind}", v=__version__) for kind in ("css", "js")}
+        self.finish(
+            await self.render_template("gpu-spawner/admin_page.html", gpu_content=content, gpu_assets=assets)
+        )
+
+
+class AdminNowHandler(_AdminBase):
+    async def get(self) -> None:
+        """With no redirect to the login page, which a script cannot follow to another site."""
+        self.authorize()
+        self.finish(str(self.render_now()))

@@ -1,0 +1,47 @@
+"""Adds our templates to the hub's, and the admin's link to its navigation."""
+
+from collections.abc import Callable
+
+from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, PrefixLoader
+from jinja2.ext import Extension
+from traitlets.config import Config
+from traitlets.config.loader import LazyConfigValue
+
+ADMIN_ROUTE = "/gpu/admin"
+ADMIN_SCOPES = ("admin-ui", "read:servers")
+"""Both, and with no filter: the page names everyone's servers."""
+
+_SITES_PAGE = "gpu-spawner/sites-page.html"
+
+
+def add_templates(c: Config) -> None:
+    """Not by `template_paths`, in which one page.html hides the next: ours or the site's would be lost."""
+    options = c.JupyterHub.jinja_environment_options
+    if isinstance(options, LazyConfigValue):
+        options = options.get_value({})
+    extensions = [*options.get("extensions", ()), _Templates]
+    c.JupyterHub.jinja_environment_options = {**options, "extensions": extensions}
+
+
+class _Templates(Extension):
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        assert environment.loader
+        environment.loader = _Loader(environment.loader)
+        environment.globals |= {"gpu_admin_route": ADMIN_ROUTE, "gpu_admin_scopes": ADMIN_SCOPES}
+
+
+class _Loader(BaseLoader):
+    """Answers for page.html with a template that extends whichever one the hub would have used."""
+
+    def __init__(self, hubs: BaseLoader) -> None:
+        self._hubs = hubs
+        self._all = ChoiceLoader([hubs, PrefixLoader({"gpu-spawner": PackageLoader("gpu_spawner.hub")})])
+
+    def get_source(
+        self, environment: Environment, template: str
+    ) -> tuple[str, str | None, Callable[[], bool] | None]:
+        if template == _SITES_PAGE:
+            return self._hubs.get_source(environment, "page.html")
+        name = "gpu-spawner/navigation.html" if template == "page.html" else template
+        return self._all.get_source(environment, name)
