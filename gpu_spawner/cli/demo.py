@@ -50,7 +50,7 @@ def _step(doing: str) -> Iterator[None]:
 def _run(port: int | None, password: str | None) -> None:
     from gpu_spawner.sandbox.autoscaler import Autoscaler
     from gpu_spawner.sandbox.cluster import DRA_RULES, GPU_RULES, Sandbox
-    from gpu_spawner.sandbox.demo import cluster_objects, hub_config, node_groups
+    from gpu_spawner.sandbox.demo import cluster_objects, hub_config, make_up_usage, node_groups
     from gpu_spawner.sandbox.hub import Hub
     from gpu_spawner.sandbox.processes import is_free
     from gpu_spawner.sandbox.programs import cache_folder, install_programs
@@ -68,6 +68,7 @@ def _run(port: int | None, password: str | None) -> None:
             port = port or (_USUAL_PORT if is_free(_USUAL_PORT) else None)
             account = sandbox.hub_account("hub", GPU_RULES + DRA_RULES)
             hub = Hub(sandbox, "hub", account, hub_config(password), port)
+            make_up_usage(hub.folder)
             hub.start()
         stack.callback(click.echo, "\nStopping ...", err=True)
         click.echo(
@@ -75,8 +76,12 @@ def _run(port: int | None, password: str | None) -> None:
             f"  export KUBECONFIG={sandbox.control_plane.kubeconfig}\n"
             f"  {sandbox.programs / 'kubectl'} get pods -A -o wide\n"
             f"Logs are in {hub.process.log.parent}.\n"
-            f"The only H100 shows the line, and the A10G starts a machine. The user `student` has limits.\n"
-            f"Ctrl-C stops the demo and deletes all of it, notebooks too.\n"
+            f"\nTo try:\n"
+            f"  The only H100 shows the line, and the A10G starts a machine.\n"
+            f"  Leave a GPU server alone: after 3 minutes it counts down, and after 10 it stops.\n"
+            f"  `student` has limits, and 2 GPU-hours a week.\n"
+            f"  `admin` has the page GPUs: who holds what, and some weeks of made-up usage.\n"
+            f"\nCtrl-C stops the demo and deletes all of it, notebooks too.\n"
             f"\nLog in with any name and {'your' if password else 'any'} password at:",
             err=True,
         )

@@ -1,9 +1,16 @@
 """What the demo is made of."""
 
+import time
+from pathlib import Path
+
+from gpu_spawner.core.records import Holding
 from gpu_spawner.sandbox import dra
 from gpu_spawner.sandbox.api import Object
 from gpu_spawner.sandbox.autoscaler import NodeGroup
 from gpu_spawner.sandbox.objects import namespace, node, nvidia_node, pod
+from gpu_spawner.store.database import Store
+from gpu_spawner.store.location import FILE_NAME
+from gpu_spawner.store.made_up import made_up_records
 
 _A100 = ("NVIDIA-A100-SXM4-40GB", 40960)
 _L4 = dra.device("NVIDIA L4", 23034)
@@ -12,11 +19,14 @@ _SERVER_TAINT = ["nvidia-gpu=server:NoSchedule"]
 _HUB_CONFIG = """\
 import gpu_spawner
 
+c.Authenticator.admin_users = {"admin"}
 c.JupyterHub.allow_named_servers = True
 c.JupyterHub.load_groups = {"presenters": {"users": ["presenter"]}}
 c.JupyterHub.template_vars = {
     "announcement": "Demo: JupyterHub and Kubernetes are real. "
-    "The nodes, their GPUs and the autoscaler are simulated."
+    "The nodes, their GPUs and the autoscaler are simulated.",
+    "announcement_gpu_usage": "Demo: this history is made up, with the users made-up-1 to made-up-8. "
+    "Servers that you start are added to it.",
 }
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.http_timeout = 120
@@ -40,7 +50,9 @@ c.GPUSpawner.gpu_config = {
     "limits": [
         {"max_gpus": 4},
         {"users": ["student"], "max_gpus": 1, "modes": ["shared", "mig"], "default_gpus": 1},
+        {"users": ["student"], "gpu_hours_per_week": 2},
     ],
+    "idle": {"stop_after": "10m", "warn_before": "7m"},
     "reservations": [{"name": "workshop", "groups": ["presenters"]}],
     "pools": [
         {
@@ -58,6 +70,22 @@ gpu_spawner.configure(c)
 
 def hub_config(password: str | None) -> str:
     return (f"c.DummyAuthenticator.password = {password!a}\n" if password else "") + _HUB_CONFIG
+
+
+def make_up_usage(hub_folder: Path) -> None:
+    """Fills the ledger of a hub that has yet to start, so that the admin's charts have something to show."""
+    users = {f"made-up-{n}": ["made-up-research" if n <= 5 else "made-up-course"] for n in range(1, 9)}
+    holdings = (
+        Holding("A100-SXM4-40GB", "exclusive", None, 1, 1),
+        Holding("A100-SXM4-40GB", "exclusive", None, 2, 2),
+        Holding("A100-SXM4-40GB", "mig", "1g.5gb", 1, 1 / 7),
+        Holding("RTX-3070", "shared", None, 1, 1 / 8),
+        Holding("V100-SXM2-16GB", "exclusive", None, 1, 1),
+        Holding("T4", "exclusive", None, 1, 1),
+    )
+    Store(str(hub_folder / FILE_NAME)).write(
+        made_up_records(users, time.time(), count=600, holdings=holdings)
+    )
 
 
 def node_groups() -> list[NodeGroup]:
@@ -81,6 +109,8 @@ def cluster_objects() -> list[Object]:
         nvidia_node("rtx-3070", "NVIDIA-GeForce-RTX-3070", 8192, replicas=8, taints=_SERVER_TAINT),
         nvidia_node("t4-1", "Tesla-T4", 15360),
         nvidia_node("t4-2", "Tesla-T4", 15360),
+        nvidia_node("h100-1", "NVIDIA-H100-80GB-HBM3", 81559),
+        nvidia_node("t4-3", "Tesla-T4", 15360, taints=["maintenance=fan:NoSchedule"]),
         namespace("training"),
         pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
         pod("evaluate", "training", "a100-time-sliced", {"nvidia.com/gpu": 1}),
