@@ -109,7 +109,6 @@ def cluster_objects() -> list[Object]:
         nvidia_node("rtx-3070", "NVIDIA-GeForce-RTX-3070", 8192, replicas=8, taints=_SERVER_TAINT),
         nvidia_node("t4-1", "Tesla-T4", 15360),
         nvidia_node("t4-2", "Tesla-T4", 15360),
-        nvidia_node("h100-1", "NVIDIA-H100-80GB-HBM3", 81559),
         nvidia_node("t4-3", "Tesla-T4", 15360, taints=["maintenance=fan:NoSchedule"]),
         namespace("training"),
         pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
