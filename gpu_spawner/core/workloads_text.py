@@ -130,12 +130,12 @@ class _Editor:
     def _pairs(
         self, node: Node, old: Any, new: Any, spans: list[tuple[int, int]], column: int
     ) -> Iterator[tuple[int | None, str]]:
-        names = {key.value for key, _ in node.value}
+        names = {key.value: index for index, (key, _) in enumerate(node.value)}  # of two, the last counts
         for index, ((key, value), (start, end)) in enumerate(zip(node.value, spans, strict=True)):
             name = key.value
             if name not in old or (name in new and old[name] == new[name]):  # such as `<<`
                 yield index, self._text[start:end]
-            elif name in new:
+            elif name in new and names[name] == index:
                 edited = self._inside(value, old[name], new[name], start, key.end_mark.index)
                 pair = _node(key, name, name), _node(value, old[name], new[name])
                 yield index, edited or self._dump(MappingNode(f"{_TAG}map", [pair]), column)

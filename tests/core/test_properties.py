@@ -137,6 +137,13 @@ def test_manifests_have_a_limit_of_size():
     assert result.stderr == "Error: standard input: larger than the limit of 32 MiB\n"
 
 
+def test_a_repeated_key_is_written_once():
+    pod = "kind: Pod\napiVersion: v1\n" + "spec:\n" * 50 + "  containers:\n  - name: main\n"
+    text = run("inject", "-", "--count", 0, stdin=pod).stdout
+    assert text.count("value: void") == 1
+    assert yaml.safe_load(text)["spec"]["containers"][0]["env"][0]["value"] == "void"
+
+
 def test_a_model_of_endless_words_is_cut_and_can_be_asked_for():
     world = World(t4(labels={"nvidia.com/gpu.product": "T4-" + "x-" * 5000}))
     assert len(world.ask(model="t4").gpu.model) <= 200
