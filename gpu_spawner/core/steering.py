@@ -10,20 +10,22 @@ from gpu_spawner.core.policy import RESERVATION_LABEL
 from gpu_spawner.core.selectors import Pin, Requirement
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import Spot, is_pools_taint
-from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.taints import Taint, Toleration
+
+_CORDON = Taint("node.kubernetes.io/unschedulable")
 
 
 def pins_for(spots: Sequence[Spot], everywhere: Sequence[Spot], snapshot: Snapshot) -> tuple[Pin, ...]:
     """Running nodes' pins come first, because Karpenter tries a pod's terms in order."""
     kinds = {spot.gpu for spot in spots}
     resources = {gpu.resource for gpu in kinds}
-    # Nodes that no label tells apart from the right ones: those kept for the line, HAMi's, Intel's.
+    # Nodes that no label tells apart from the right ones: unwell, kept for the line, HAMi's, Intel's.
     unwanted = [
         spot.node
         for spot in everywhere
         if spot.gpu.resource in resources
         and not spot.node.planned_by
-        and (spot.gpu not in kinds or spot.key in snapshot.awaited)
+        and (spot.gpu not in kinds or spot.key in snapshot.awaited or _tolerates_ailment(spot))
     ]
     unwanted += [node for node in snapshot.running_nodes if not node.also_published.isdisjoint(resources)]
     pins = []
@@ -33,6 +35,14 @@ def pins_for(spots: Sequence[Spot], everywhere: Sequence[Spot], snapshot: Snapsh
         names = tuple(sorted({node.labels.get(HOSTNAME_LABEL, node.name) for node in alike}))
         pins.append((*pin, Requirement(HOSTNAME_LABEL, "NotIn", names)) if names else pin)
     return tuple(pins) if all(pins) else ()  # a claim chooses its device itself
+
+
+def _tolerates_ailment(spot: Spot) -> bool:
+    """The scheduler sends a pod even to a cordoned or leaving node, if the site has it tolerate that."""
+    if not spot.node.ailment:
+        return False
+    taints = [_CORDON, *(taint for taint in spot.node.taints if taint.is_lifecycle and taint.repels)]
+    return any(toleration.tolerates(taint) for toleration in spot.draft.tolerations for taint in taints)
 
 
 def tolerations_for(
