@@ -11,12 +11,12 @@ from gpu_spawner.core.documents import InputError, parse_documents
 from gpu_spawner.core.policy import Reservation
 from gpu_spawner.core.request import MalformedRequest, Request, parse_request, quote
 from gpu_spawner.core.wording import listing
-from gpu_spawner.core.workloads import KINDS, Workload, find_workloads
-from gpu_spawner.core.workloads_admission import reworded
-from gpu_spawner.core.workloads_placement import give_gpu, give_no_gpu, has_container
-from gpu_spawner.core.workloads_templates import settle_templates
-from gpu_spawner.core.workloads_text import normalized, rewritten
-from gpu_spawner.core.workloads_tree import unshared
+from gpu_spawner.core.workloads.admission import reworded
+from gpu_spawner.core.workloads.kinds import KINDS, Workload, find_workloads
+from gpu_spawner.core.workloads.placement import give_gpu, give_no_gpu, has_container
+from gpu_spawner.core.workloads.templates import settle_templates
+from gpu_spawner.core.workloads.text import normalized, rewritten
+from gpu_spawner.core.workloads.tree import unshared
 from gpu_spawner.files import blaming, load_config, read_manifests
 
 

@@ -26,7 +26,7 @@ from gpu_spawner.core.offers import Offer, find_offers
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.wording import duration, kind_name
-from gpu_spawner.core.workloads_tree import get
+from gpu_spawner.core.workloads.tree import get
 from gpu_spawner.files import blaming, load_config, read_dump
 
 _SAVE_DRA = "save `kubectl get nodes,pods,resourceslices,resourceclaims -A -o yaml`."

@@ -7,10 +7,10 @@ from gpu_spawner.cli.options import cluster_options, plain_errors, say
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.fields import ObjectName
-from gpu_spawner.core.sharing_diff import describe, refusal
-from gpu_spawner.core.sharing_manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, printed
-from gpu_spawner.core.sharing_operator import Installation
-from gpu_spawner.core.sharing_plan import Plan, holders, make_plan
+from gpu_spawner.core.sharing.diff import describe, refusal
+from gpu_spawner.core.sharing.manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, printed
+from gpu_spawner.core.sharing.operator import Installation
+from gpu_spawner.core.sharing.plan import Plan, holders, make_plan
 from gpu_spawner.core.wording import printable
 from gpu_spawner.files import load_config
 

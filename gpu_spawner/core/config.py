@@ -26,7 +26,7 @@ from gpu_spawner.core.idle import IdleSettings
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.policy import Limit, Pool, Reservation
 from gpu_spawner.core.queues import Scheduler
-from gpu_spawner.core.sharing import SharingEntry, sharing_problems
+from gpu_spawner.core.sharing.settings import SharingEntry, sharing_problems
 from gpu_spawner.core.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]

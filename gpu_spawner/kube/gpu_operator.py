@@ -5,10 +5,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpu_spawner.core.sharing_manifests import KEYS_ANNOTATION
-from gpu_spawner.core.sharing_nodes import plugin_nodes
-from gpu_spawner.core.sharing_operator import Installation, Object, active_policy, dig, locate
-from gpu_spawner.core.sharing_plan import Plan
+from gpu_spawner.core.sharing.manifests import KEYS_ANNOTATION
+from gpu_spawner.core.sharing.nodes import plugin_nodes
+from gpu_spawner.core.sharing.operator import Installation, Object, active_policy, dig, locate
+from gpu_spawner.core.sharing.plan import Plan
 from gpu_spawner.kube.client import Cluster, ClusterError, NotFound
 
 _POLICIES = ("nvidia.com", "v1", "clusterpolicies")

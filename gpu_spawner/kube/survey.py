@@ -27,8 +27,8 @@ from gpu_spawner.core.doctor.survey import (
 )
 from gpu_spawner.core.dra import Slice, read_slice
 from gpu_spawner.core.pods import Demand
-from gpu_spawner.core.sharing import KEY_LABEL
-from gpu_spawner.core.sharing_operator import dig
+from gpu_spawner.core.sharing.operator import dig
+from gpu_spawner.core.sharing.settings import KEY_LABEL
 from gpu_spawner.kube.ages import age_seconds
 from gpu_spawner.kube.client import Cluster, Forbidden, NotFound
 

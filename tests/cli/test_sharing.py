@@ -8,8 +8,8 @@ import yaml
 from click.testing import CliRunner
 
 from gpu_spawner.cli import main
-from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL
-from gpu_spawner.core.sharing_plan import make_plan
+from gpu_spawner.core.sharing.plan import make_plan
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL
 from gpu_spawner.files import load_config
 from gpu_spawner.kube.client import Cluster
 from gpu_spawner.kube.gpu_operator import carry_out, read_installation

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from gpu_spawner.core.config import ConfigError, parse_config
-from gpu_spawner.core.sharing_manifests import plugin_config, policy_patch
+from gpu_spawner.core.sharing.manifests import plugin_config, policy_patch
 
 
 def entries(text):

@@ -25,15 +25,15 @@ from gpu_spawner.core.quantity import parse_amounts
 from gpu_spawner.core.records import holding_of
 from gpu_spawner.core.request import MalformedRequest, Request, parse_form, parse_request
 from gpu_spawner.core.servers import read_server
-from gpu_spawner.core.sharing_manifests import printed
-from gpu_spawner.core.sharing_operator import digest
+from gpu_spawner.core.sharing.manifests import printed
+from gpu_spawner.core.sharing.operator import digest
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.taints import Toleration
 from gpu_spawner.core.verify.probe import is_such, own_words, read_devices
-from gpu_spawner.core.workloads import find_workloads
-from gpu_spawner.core.workloads_placement import give_gpu, give_no_gpu
-from gpu_spawner.core.workloads_text import normalized, rewritten
-from gpu_spawner.core.workloads_tree import unshared
+from gpu_spawner.core.workloads.kinds import find_workloads
+from gpu_spawner.core.workloads.placement import give_gpu, give_no_gpu
+from gpu_spawner.core.workloads.text import normalized, rewritten
+from gpu_spawner.core.workloads.tree import unshared
 from gpu_spawner.nvml.granted import mismatch, read_grant
 from gpu_spawner.nvml.sample import blank_device
 from gpu_spawner.sandbox.dra import device

@@ -6,7 +6,7 @@ from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.doctor.findings import Finding
 from gpu_spawner.core.doctor.survey import Host, Survey, Unread, known
-from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL
 from gpu_spawner.core.wording import listing
 
 _MIG_STATE = "nvidia.com/mig.config.state"

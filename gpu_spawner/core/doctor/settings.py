@@ -8,7 +8,7 @@ from gpu_spawner.core.doctor.survey import Survey, known
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pools import planned_nodes
-from gpu_spawner.core.sharing_nodes import PluginNode, assign
+from gpu_spawner.core.sharing.nodes import PluginNode, assign
 from gpu_spawner.core.wording import kind_name, listing
 
 

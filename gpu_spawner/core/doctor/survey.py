@@ -12,8 +12,8 @@ from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.placement import may_use_unmanaged_gpu, own_gpu_resource
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.quantity import Amounts, parse_amounts
-from gpu_spawner.core.sharing import KEY_LABEL
-from gpu_spawner.core.sharing_nodes import PluginNode, plugin_nodes
+from gpu_spawner.core.sharing.nodes import PluginNode, plugin_nodes
+from gpu_spawner.core.sharing.settings import KEY_LABEL
 from gpu_spawner.core.taints import Toleration
 
 # Node Feature Discovery's, for an NVIDIA card. They need no driver.

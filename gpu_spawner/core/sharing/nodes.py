@@ -10,8 +10,8 @@ from gpu_spawner.core.config import ConfigError, Place
 from gpu_spawner.core.discovery import discover
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.nodes import GPU_PRESENT_LABEL, read_node
-from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL, WHOLE_CARD, SharingEntry, card_problems
-from gpu_spawner.core.sharing_manifests import PRODUCT_LABEL
+from gpu_spawner.core.sharing.manifests import PRODUCT_LABEL
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, WHOLE_CARD, SharingEntry, card_problems
 from gpu_spawner.core.wording import listing
 
 

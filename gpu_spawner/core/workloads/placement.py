@@ -20,12 +20,12 @@ from gpu_spawner.core.policy import Reservation
 from gpu_spawner.core.request import Request
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.wording import gpus, kind_name, listing
-from gpu_spawner.core.workloads import OWNER_LABELS, Workload
-from gpu_spawner.core.workloads_admission import admit_later
-from gpu_spawner.core.workloads_queues import enqueue
-from gpu_spawner.core.workloads_templates import attach_template
-from gpu_spawner.core.workloads_tree import get
-from gpu_spawner.core.workloads_undo import as_written, displaced, with_record
+from gpu_spawner.core.workloads.admission import admit_later
+from gpu_spawner.core.workloads.kinds import OWNER_LABELS, Workload
+from gpu_spawner.core.workloads.queues import enqueue
+from gpu_spawner.core.workloads.templates import attach_template
+from gpu_spawner.core.workloads.tree import get
+from gpu_spawner.core.workloads.undo import as_written, displaced, with_record
 
 _SIDECAR_WORDS = {
     "sidecar",

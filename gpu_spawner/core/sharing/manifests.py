@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL, SharingEntry, mig_strategies
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, SharingEntry, mig_strategies
 
 DEFAULT_NAME = "time-slicing-config"
 DEFAULT_NAMESPACE = "gpu-operator"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpu_spawner.core.documents import InputError, parse_documents
-from gpu_spawner.core.sharing_manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, KEYS_ANNOTATION
-from gpu_spawner.core.sharing_nodes import PluginNode
+from gpu_spawner.core.sharing.manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, KEYS_ANNOTATION
+from gpu_spawner.core.sharing.nodes import PluginNode
 
 Object = Mapping[str, Any]
 

@@ -7,10 +7,10 @@ from gpu_spawner.core import hardware, mig
 from gpu_spawner.core.config import ConfigError, Place
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.pods import read_pod
-from gpu_spawner.core.sharing import KEY_LABEL, LAYOUT_LABEL, SharingEntry, mig_strategies
-from gpu_spawner.core.sharing_manifests import plugin_config
-from gpu_spawner.core.sharing_nodes import PluginNode, assign, check_cards
-from gpu_spawner.core.sharing_operator import Installation, PolicySettings, dig, digest, read_embedded
+from gpu_spawner.core.sharing.manifests import plugin_config
+from gpu_spawner.core.sharing.nodes import PluginNode, assign, check_cards
+from gpu_spawner.core.sharing.operator import Installation, PolicySettings, dig, digest, read_embedded
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, SharingEntry, mig_strategies
 from gpu_spawner.core.wording import listing
 
 # What was there before us, for the way back. The first two are on nodes, the others on the ClusterPolicy.

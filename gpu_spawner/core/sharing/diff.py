@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_spawner.core.sharing_operator import SETTING_PATHS, Installation
-from gpu_spawner.core.sharing_plan import Plan
+from gpu_spawner.core.sharing.operator import SETTING_PATHS, Installation
+from gpu_spawner.core.sharing.plan import Plan
 from gpu_spawner.core.wording import listing
 
 

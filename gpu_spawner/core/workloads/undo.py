@@ -13,7 +13,7 @@ from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, DRA_CLAIM, GPU_LABEL, GRANT_ANNOTATION, Grant
 from gpu_spawner.core.placement import SHM_VOLUME, Manifest
 from gpu_spawner.core.selectors import PREFERRED, REQUIRED
-from gpu_spawner.core.workloads_tree import get, put, unshared
+from gpu_spawner.core.workloads.tree import get, put, unshared
 
 RECORD_ANNOTATION = "gpu-spawner/injected"
 

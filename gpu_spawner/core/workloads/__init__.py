@@ -1,0 +1,1 @@
+"""What `gpu-spawner inject` decides."""
