@@ -8,6 +8,13 @@ from tests.support.cluster import OTHER_NAMESPACE, Cluster
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300)
 settings.load_profile("seeded")
 
+# The slowest go first, so that parallel workers end together.
+SLOWEST_FIRST = ("tests/test_install.py", "tests/panel", "tests/faults", "tests/hub", "tests/helm", "")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [item.nodeid.startswith(start) for start in SLOWEST_FIRST].index(True))
+
 
 @pytest.fixture(scope="session")
 def sandbox():

@@ -84,12 +84,14 @@ def advance(
 ) -> Watch:
     if before is None or not before.is_fresh(now, settings):
         before = Watch(now)
-    watch = Watch(now, report.use, report.utilization, kept_at=now if report.keep else before.kept_at)
+    # Results of a long run on the CPU are in memory, and their owner gets all of `stop_after` to come back.
+    is_kept = report.keep or report.is_running
+    watch = Watch(now, report.use, report.utilization, kept_at=now if is_kept else before.kept_at)
     if report.use != "idle":
         return watch
     idle_since = now if before.idle_since is None else before.idle_since
     watch = replace(watch, idle_since=idle_since)
-    if not settings or report.is_running or report.keep:
+    if not settings or is_kept:
         return watch
     due = max(idle_since, watch.kept_at) + settings.stop_after
     if now < due - settings.warning_seconds or not may_stop():

@@ -15,7 +15,7 @@ def is_needed(grant: Mapping[str, Any], pod: Demand, snapshot: Snapshot, config:
     nodes = [
         node
         for node in snapshot.gpu_nodes
-        if not node.trouble
+        if not node.trouble and pod.may_run_on(node)
         for supply in node.supplies
         if all(value in (None, getattr(supply.gpu, key)) for key, value in facts.items())
     ]

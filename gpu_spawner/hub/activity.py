@@ -18,6 +18,10 @@ MAX_REPORT_BYTES = 1024
 
 
 class ActivityHandler(GpuApiHandler):
+    async def refresh_auth(self, user: Any, force: bool = False) -> Any:
+        """A server goes on working, or idling, when its user's login has expired."""
+        return user
+
     async def post(self) -> None:
         spawner, server = self._reporter()
         assert server.claim_id
@@ -30,6 +34,8 @@ class ActivityHandler(GpuApiHandler):
                 group.name in settings.exempt_groups for group in spawner.user.groups
             ):
                 return False
+            if broker.line.ahead_for_quota(None, (spawner.namespace, server.grant["resource"])):
+                return True
             return not settings.only_when_needed or is_needed(
                 server.grant, server.demand, broker.snapshot(), broker.config
             )

@@ -1,5 +1,6 @@
 """What this server has done since it last told the hub."""
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -8,9 +9,13 @@ from typing import Any
 import psutil
 
 from gpu_spawner.nvml.sample import Sample
+from gpu_spawner.nvml.worker import COMMAND
 
 # Of one core. An idle kernel uses less, and feeding a GPU takes more.
 _WORKING = 0.05
+_ASIDES = ("usage_request", *(f"{verb}_subshell_request" for verb in ("create", "delete", "list")))
+_SHELLS = ("bash", "csh", "dash", "fish", "ksh", "sh", "tcsh", "zsh")
+_MARK = "JUPYTERHUB_SERVICE_PREFIX"  # inherited by all that a server starts
 _STRONGEST_FIRST = ("busy", "unknown", "open", "idle")
 
 
@@ -25,7 +30,7 @@ class _Effort:
         used, now = {}, time.monotonic()
         for pid in pids:
             with suppress(psutil.Error):
-                used[pid] = sum(psutil.Process(pid).cpu_times()[:2])
+                used[pid] = sum(psutil.Process(pid).cpu_times()[:4])
         # CPU time is counted in ticks of 10 ms, so one or two of them prove nothing.
         least = max(0.025, _WORKING * (now - self._at))
         has_worked = any(seconds - self._used.get(pid, seconds) > least for pid, seconds in used.items())
@@ -36,7 +41,11 @@ class _Effort:
 class Observer:
     def __init__(self, serverapp: Any) -> None:
         self._serverapp = serverapp
-        self._on_gpu, self._in_kernels = _Effort(), _Effort()
+        self._on_gpu, self._anywhere = _Effort(), _Effort()
+        self._is_own: dict[int, bool] = {}
+        # A kernel says "idle" after each of these, even in the middle of a cell.
+        if hasattr(manager := serverapp.kernel_manager, "untracked_message_types"):
+            manager.untracked_message_types = [*manager.untracked_message_types, *_ASIDES]
         self._uses: set[str] = set()
         self._last_use = "unknown"
         self._utilizations: list[float] = []
@@ -81,21 +90,38 @@ class Observer:
     def _is_running(self) -> bool:
         manager = self._serverapp.kernel_manager
         kernels = [manager.get_kernel(kernel_id) for kernel_id in manager.list_kernel_ids()]
-        # A kernel's state misses its threads and child processes, and older servers lose track of it.
-        pids = (getattr(getattr(kernel, "provisioner", None), "pid", None) for kernel in kernels)
-        is_working = self._in_kernels.since_last(
-            each for pid in pids if pid for each in (pid, *_children(pid))
-        )
         terminals = getattr(self._serverapp.web_app.settings.get("terminal_manager"), "terminals", {})
         return (
-            is_working
+            self._anywhere.since_last(self._own_processes())
             or any(getattr(kernel, "execution_state", "busy") == "busy" for kernel in kernels)
-            or any(_children(terminal.ptyproc.pid) for terminal in terminals.values())
+            or any(_has_command(terminal.ptyproc.pid) for terminal in terminals.values())
         )
 
+    def _own_processes(self) -> list[int]:
+        """Also those that have left the server's family, as under tmux or nohup."""
+        self._is_own = {
+            pid: self._is_own[pid] if pid in self._is_own else _is_own(pid) for pid in psutil.pids()
+        }
+        return [pid for pid, is_own in self._is_own.items() if is_own]
 
-def _children(pid: int) -> list[int]:
+
+def _is_own(pid: int) -> bool:
     try:
-        return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        process, mark = psutil.Process(pid), os.environ.get(_MARK)
+        if pid == os.getpid() or COMMAND[-1] in process.cmdline():
+            return False
+        if mark and process.environ().get(_MARK) == mark:
+            return True
+        return os.getpid() in (parent.pid for parent in process.parents())
     except psutil.Error:
-        return []
+        return False
+
+
+def _has_command(shell: int) -> bool:
+    """A shell within the shell, as `pixi shell` or a site's wrapper starts, is none."""
+    try:
+        family = psutil.Process(shell).children(recursive=True)
+        parents = {process.ppid() for process in family}
+        return any(process.pid not in parents and process.name() not in _SHELLS for process in family)
+    except psutil.Error:
+        return True  # one has just ended

@@ -38,8 +38,8 @@ def minutes(unusual=(), settings=SETTINGS, may_stop=lambda minute: True):
         ({115: {"use": "open"}}, (226, 236)),
         ({115: {"keep": True}}, (225, 235)),
         ({119: None}, (230, 240)),
-        ({minute: {"is_running": True} for minute in range(300)}, (300, 310)),
-        ({119: {"is_running": True}}, (120, 130)),
+        ({minute: {"is_running": True} for minute in range(300)}, (409, 419)),
+        ({119: {"is_running": True}}, (229, 239)),
         (dict.fromkeys(range(115, 600)), None),
     ],
 )
@@ -64,7 +64,10 @@ def test_a_kind_is_needed_when_it_is_full_or_awaited_and_not_when_that_is_unknow
             {"resource": GPU, "model": model, "mode": "exclusive"}, world.draft, world.snapshot, world.config
         )
 
-    world = World(a100(), t4(), job("a100", {GPU: 1}, "a"), job("t4", {GPU: 1}, "b"))
+    others = t4("others", taints=["team=x:NoSchedule"])
+    world = World(
+        a100(taints=[]), t4(taints=[]), others, job("a100", {GPU: 1}, "a"), job("t4", {GPU: 1}, "b")
+    )
     assert (needed(world, "T4"), needed(world, "A100-SXM4-40GB")) == (True, False)
     world.queue(model="a100", count=4)
     assert needed(world, "A100-SXM4-40GB")

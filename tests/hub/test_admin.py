@@ -192,7 +192,9 @@ def test_a_hub_that_can_read_neither_the_cluster_nor_its_ledger(sandbox, cluster
             admin.report(use="idle", is_running=False)
             text = words(get(admin))
             assert "dry run: would have stopped" in text
-            return text, hub.metrics()
+            found = hub.metrics()
+            assert found["dry_run_reclaims_total"] >= 1  # with the first report after its time is up
+            return text, found
 
         text, found = eventually(would_stop)
         assert "The hub cannot read the nodes" in text
@@ -204,7 +206,6 @@ def test_a_hub_that_can_read_neither_the_cluster_nor_its_ledger(sandbox, cluster
             0,
             0,
         )
-        assert found["dry_run_reclaims_total"] >= 1
         unknown = (
             "free_gpus",
             "capacity_gpus",

@@ -59,6 +59,10 @@ def report(hub, user, token=None, **fields):
     return hub.api("POST", "/gpu/activity", token, json={"use": "idle", "is_running": False, **fields})
 
 
+def last_activity(user):
+    return user.hub.api("GET", f"/users/{user.name}").json()["servers"][""]["last_activity"]
+
+
 def test_idle_is_warned_and_stopped_and_busy_kept_failing_and_silent_are_not(sandbox, tmp_path, start):
     with hub_with(sandbox, tmp_path, stop_after="10s", warn_before="8s") as hub, chromium() as browser:
         hub.expect_free({"A100-SXM4-40GB": 8})
@@ -100,7 +104,8 @@ def test_idle_is_warned_and_stopped_and_busy_kept_failing_and_silent_are_not(san
             "--timeout=10",
             "--cull-every=1",
         ]
-        eventually(lambda: hub.log.count("200 POST /hub/api/gpu/activity") > 6)
+        before = last_activity(busy)
+        eventually(lambda: last_activity(busy) > before)  # it has found the hub again
         with subprocess.Popen(
             culler, env={"JUPYTERHUB_API_TOKEN": ADMIN_TOKEN}, stderr=subprocess.DEVNULL
         ) as process:

@@ -63,7 +63,7 @@ async def test_a_sleeping_cell_and_a_terminals_command_are_running(until, server
     terminal = terminals.get_terminal(terminals.create(shell_command=["sh"])["name"])
     _, kernel = await server.start_kernel()
     await until(is_running=False)
-    terminal.ptyproc.write("sleep 600\n")
+    terminal.ptyproc.write("sh\nsleep 600\n")
     await until(is_running=True)
     terminal.ptyproc.sendintr()
     await until(is_running=False)
@@ -73,7 +73,20 @@ async def test_a_sleeping_cell_and_a_terminals_command_are_running(until, server
     client.execute("import time; time.sleep(600)")
     await asyncio.sleep(1)
     await until(is_running=True)
+    client.control_channel.send(client.session.msg("usage_request"))
+    await client.get_control_msg(timeout=60)
     await asyncio.sleep(0.5)
     assert [until.observer.take_report()["is_running"] for _ in range(2)] == [True, True]
     client.stop_channels()
     await terminals.terminate_all()
+
+
+async def test_a_job_that_has_left_its_terminal_is_running(until, nvml, monkeypatch, tmp_path):
+    nvml.add()
+    monkeypatch.setenv("JUPYTERHUB_SERVICE_PREFIX", str(tmp_path))
+    (flag := tmp_path / "go-on").touch()
+    job = f"(for i in $(seq 3000000); do [ -e {flag} ] || break; done) &"
+    await (await asyncio.create_subprocess_shell(job)).wait()
+    await until(is_running=True)
+    flag.unlink()
+    await until(is_running=False)
