@@ -45,11 +45,15 @@ def test_each_gpu_is_a_line_that_unfolds_by_keyboard(tab):
     expect(third).to_contain_text("3.0 / 40.0 GiB")
     expect(tab.panel.locator("canvas")).to_have_count(0)
 
-    device(tab.panel, 2).get_by_role("button").press("Tab")
-    tab.page.keyboard.press("Space")
+    def tab_reaches_it():  # a JupyterLab that is still starting takes the focus now and then
+        device(tab.panel, 2).get_by_role("button").press("Tab")
+        expect(third.get_by_role("button")).to_be_focused(timeout=1000)
+
+    eventually(tab_reaches_it)
+    third.get_by_role("button").press("Space")
     expect(third.get_by_role("button")).to_have_attribute("aria-expanded", "true")
     expect(third.locator("canvas")).to_have_count(2)
-    tab.page.keyboard.press("Enter")
+    third.get_by_role("button").press("Enter")
     expect(tab.panel.locator("canvas")).to_have_count(0)
 
 
