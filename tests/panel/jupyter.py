@@ -94,7 +94,8 @@ class Server:
         with (self._folder / "server.log").open("a") as log:
             self._process = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
         info = self._folder / f"runtime/jpserver-{self._process.pid}.json"
-        eventually(lambda: self._process.poll() is not None or (info.exists() and info.read_text()))
+        # The file is there before all of it is written.
+        eventually(lambda: self._process.poll() is not None or (info.exists() and "}" in info.read_text()))
         assert self._process.poll() is None, (self._folder / "server.log").read_text()
         self._port = json.loads(info.read_text())["port"]
         self.url = f"http://127.0.0.1:{self._port}{BASE_URL}"
