@@ -20,10 +20,6 @@ class Fleet(tuple[Node, ...]):
         return frozenset(supply.gpu.model for node in self.with_gpus for supply in node.supplies)
 
     @cached_property
-    def by_name(self) -> dict[str, Node]:
-        return {node.name: node for node in self}
-
-    @cached_property
     def _remembered(self) -> list[tuple[object, Any]]:
         return []
 

@@ -73,8 +73,11 @@ class Snapshot:
         """A pool with no bound has just one more than its claims take."""
         nodes: list[Node] = []
         for pool, planned in zip(self.pools, self._planned, strict=True):
-            taken = sum(self._claimed.has(node.name) for node in planned)
-            nodes += planned if pool.max_nodes is not None else planned[: taken + 1]
+            if pool.max_nodes is None:
+                taken = sum(self._claimed.has(node.name) for node in planned)
+                nodes += planned[: taken + 1]
+            else:
+                nodes += planned
         return nodes
 
     @cached_property
