@@ -29,3 +29,15 @@ def cluster(sandbox):
     cluster = Cluster(sandbox)
     yield cluster
     cluster.empty()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failure shows the ends of the logs that the sandbox's processes wrote during the test."""
+    report = yield
+    if report.failed and (running := item.funcargs.get("sandbox")):
+        for log in sorted((running.processes.folder / "logs").iterdir()):
+            if log.stat().st_mtime > call.start:
+                lines = log.read_text(errors="replace").splitlines()[-30:]
+                report.sections.append((log.name, "\n".join(line[:300] for line in lines)))
+    return report

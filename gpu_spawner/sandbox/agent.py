@@ -12,8 +12,10 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -45,6 +47,7 @@ class NodeAgent:
     def __init__(self, api: Api, processes: Processes) -> None:
         self._api, self._processes = api, processes
         self._pods: dict[str, _Running] = {}
+        self._updates: dict[str, Callable[[], object]] = {}
         self._events: queue.SimpleQueue[Object] = queue.SimpleQueue()
         self._closing = threading.Event()
         # Servers all listen on the same port, so each pod has an address of its own.
@@ -74,12 +77,24 @@ class NodeAgent:
                     self._handle(self._events.get(timeout=0.05))
                 self._reap()
             except (ApiError, requests.RequestException) as error:
-                if getattr(error, "status", None) not in (404, 409):  # the pod is gone, or was replaced
+                _log.warning("The node agent cannot read a pod's node or claims: %s", error)
+            self._write_updates()
+
+    def _write_updates(self) -> None:
+        """As a kubelet does, it keeps at each one until the API server has answered it."""
+        for uid, update in list(self._updates.items()):
+            try:
+                update()
+            except (ApiError, requests.RequestException) as error:
+                status = getattr(error, "status", 500)
+                if status not in (404, 409):  # the pod is gone, or was replaced
                     _log.warning("The node agent cannot update a pod: %s", error)
+                if status == 429 or status >= 500:
+                    self._closing.wait(0.5)
+                    return
+            del self._updates[uid]
 
     def _handle(self, event: Object) -> None:
-        if event["type"] == "ERROR":
-            return
         pod = event["object"]
         running = self._pods.get(pod["metadata"]["uid"])
         if event["type"] == "DELETED" or "deletionTimestamp" in pod["metadata"]:
@@ -134,7 +149,8 @@ class NodeAgent:
                 if process:
                     self._processes.stop(process)
                 del self._pods[uid]
-                self._api.delete(path_of(running.pod), preconditions={"uid": uid})
+                path = path_of(running.pod)
+                self._updates[uid] = partial(self._api.delete, path, preconditions={"uid": uid})
             elif process and (code := process.popen.poll()) is not None:
                 self._processes.stop(process)
                 running.process = None
@@ -154,10 +170,9 @@ class NodeAgent:
             }
             for c in pod["spec"]["containers"]
         ]
-        status = {"phase": phase, "containerStatuses": containers, **fields}
-        self._api.patch(
-            f"{path_of(pod)}/status", {"metadata": {"uid": pod["metadata"]["uid"]}, "status": status}
-        )
+        uid, status = pod["metadata"]["uid"], {"phase": phase, "containerStatuses": containers, **fields}
+        changes = {"metadata": {"uid": uid}, "status": status}
+        self._updates[uid] = partial(self._api.patch, f"{path_of(pod)}/status", changes)
 
 
 def _termination(running: _Running, code: int) -> Object:

@@ -10,6 +10,7 @@ import requests
 from gpu_spawner.sandbox import SandboxError
 
 Object = dict[str, Any]
+_WATCH_SECONDS = 5
 
 
 class ApiError(SandboxError):
@@ -58,9 +59,24 @@ class Api:
             return False
 
     def watch(self, path: str, **query: object) -> Iterator[Object]:
-        """Starts with an ADDED event for each object that exists."""
-        with self._send("GET", path, params={"watch": 1, **query}, stream=True, timeout=None) as response:
-            yield from map(json.loads, response.iter_lines())
+        """An ADDED event for each object that exists, and then each change, until the server has an error.
+
+        The watches are short, and each goes on from the last event seen: one that falls silent loses nothing.
+        """
+        listed = self.get(path, **query)
+        for item in listed["items"]:
+            item |= {"apiVersion": listed["apiVersion"], "kind": listed["kind"].removesuffix("List")}
+            yield {"type": "ADDED", "object": item}
+        query |= {"watch": 1, "timeoutSeconds": _WATCH_SECONDS, "allowWatchBookmarks": "true"}
+        query["resourceVersion"] = listed["metadata"]["resourceVersion"]
+        while True:
+            with self._send("GET", path, params=query, stream=True, timeout=3 * _WATCH_SECONDS) as response:
+                for event in map(json.loads, response.iter_lines()):
+                    if event["type"] == "ERROR":
+                        return
+                    query["resourceVersion"] = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] != "BOOKMARK":
+                        yield event
 
     def _json(self, method: str, path: str, content_type: str = "application/json", **options: Any) -> Object:
         answer: Object = self._send(method, path, content_type, **options).json()
