@@ -1,4 +1,4 @@
-"""The spawner's first half: showing the selector, and reading a form or a link."""
+"""The spawner before a spawn: showing the selector, and reading a form or a link."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -144,10 +144,10 @@ class GpuForm(ReversibleOverrides):
                 )
         except MalformedRequest as error:
             count_refusal("malformed")
-            raise compat.refusal_error(await self._malformed(error)) from None
+            raise compat.refusal_error(await self.gpu_refusal_of(error)) from None
         return {**ours, **options}
 
-    async def _malformed(self, error: MalformedRequest) -> Refusal:
+    async def gpu_refusal_of(self, error: MalformedRequest) -> Refusal:
         reach, broker = await self._gpu_reach(), self.gpu_runtime.broker
         snapshot = broker.snapshot()
         return refuse(

@@ -5,8 +5,6 @@ from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
-from jupyterhub.utils import maybe_future
-
 from gpu_spawner.broker.line import Ticket
 from gpu_spawner.core import hardware
 from gpu_spawner.core.admission import admit, awaits
@@ -15,13 +13,13 @@ from gpu_spawner.core.placement import place_on_gpu
 from gpu_spawner.core.pods import read_demand
 from gpu_spawner.core.request import MalformedRequest, Request, is_request_key, parse_request
 from gpu_spawner.core.servers import Server
-from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.snapshot import Snapshot, Want
 from gpu_spawner.core.verdicts import Refusal, Verdict
 from gpu_spawner.core.wording import duration, gpus, kind_name
 from gpu_spawner.hub.attempt import Attempt
 from gpu_spawner.hub.reach import Settings, node_requirements, profiles_of
 from gpu_spawner.hub.rehearsal import Rehearsals
-from gpu_spawner.hub.waiting import GpuWaiting
+from gpu_spawner.hub.waiting import allow_time, has_slow_slot, refuse_unless_waiting, turns_in_line
 
 _MISCONFIGURED = Refusal(
     "unavailable",
@@ -31,124 +29,124 @@ _UNCOUNTED = Refusal("unavailable", "The hub cannot count your servers' GPUs yet
 _TOO_MANY = Refusal("line_full", "Too many servers are waiting for GPUs. Try again in a few minutes.")
 
 
-class GpuJudging(GpuWaiting):
-    async def run_pre_spawn_hook(self) -> None:
-        """Every way in passes here: the form, a link, the REST API and replayed options."""
-        self.gpu_attempt = Attempt()
-        await maybe_future(super().run_pre_spawn_hook())
-        saved = self.user_options if isinstance(self.user_options, dict) else {}
-        options = {key: value for key, value in saved.items() if is_request_key(key)}
-        if options in ({}, Request().to_options()):
-            await self._allow_time_for_profile()
-            return
-        profiles = await profiles_of(self)
+async def judge_options(attempt: Attempt) -> None:
+    """Returns once the attempt has its grant, or needs none. Otherwise it refuses."""
+    spawner = attempt.spawner
+    saved = spawner.user_options if isinstance(spawner.user_options, dict) else {}
+    options = {key: value for key, value in saved.items() if is_request_key(key)}
+    if options not in ({}, Request().to_options()):
+        profiles = await profiles_of(spawner)
+        profile = spawner._get_profile(saved.get("profile"), profiles) if profiles else {}
         try:
-            if profiles:
-                options = _without_profile_options(options, self._get_profile(saved.get("profile"), profiles))
-            request = parse_request(options)
+            request = parse_request(_without_profile_options(options, profile))
         except MalformedRequest as error:
-            await self._refuse(await self._malformed(error))
+            await attempt.refuse(await spawner.gpu_refusal_of(error))
         if request.count:
-            await self._admit(request, profiles)
-        else:
-            await self._allow_time_for_profile()
+            await _Judging(attempt, request, profiles).run()
+            return
+    await _allow_time_for_profile(attempt)
 
-    def _cannot_judge(self) -> Refusal | None:
-        if self.gpu_runtime.is_misconfigured:
-            return _MISCONFIGURED
-        return _UNCOUNTED if self.gpu_allowance().most and not self._broker.has_counted_servers else None
 
-    async def _admit(self, request: Request, profiles: list[Settings]) -> None:
-        attempt, config = self.gpu_attempt, self._broker.config
-        await self.gpu_runtime.first_list()
-        if refusal := self._cannot_judge():
-            await self._refuse(refusal)
-        attempt.site_wide = node_requirements(partial(getattr, self))  # no profile has been applied yet
-        rehearsals = Rehearsals(self, profiles, config, attempt.site_wide)
+def cannot_judge(attempt: Attempt) -> Refusal | None:
+    if attempt.spawner.gpu_runtime.is_misconfigured:
+        return _MISCONFIGURED
+    is_uncounted = not attempt.broker.has_counted_servers and attempt.spawner.gpu_allowance().most
+    return _UNCOUNTED if is_uncounted else None
 
-        verdict, snapshot = await self._judge(request, rehearsals)
-        attempt.wait_until = time.monotonic() + config.max_wait if request.wait else None
-        attempt.ticket = Ticket(
-            self.user.name,
-            self.name,
-            lambda now: awaits(request, rehearsals.drafts(now), now, config, self.gpu_allowance()),
-        )
+
+class _Judging:
+    def __init__(self, attempt: Attempt, request: Request, profiles: list[Settings]) -> None:
+        self._attempt, self._request = attempt, request
+        self._spawner, self._broker, self._config = attempt.spawner, attempt.broker, attempt.broker.config
+        attempt.site_wide = node_requirements(partial(getattr, self._spawner))  # no profile is applied yet
+        self._rehearsals = Rehearsals(self._spawner, profiles, self._config, attempt.site_wide)
+
+    async def run(self) -> None:
+        attempt, spawner, request = self._attempt, self._spawner, self._request
+        await spawner.gpu_runtime.first_list()
+        if refusal := cannot_judge(attempt):
+            await attempt.refuse(refusal)
+
+        verdict, snapshot = await self._judge()
+        attempt.wait_until = time.monotonic() + self._config.max_wait if request.wait else None
+        attempt.ticket = Ticket(spawner.user.name, spawner.name, self._want)
         if isinstance(verdict, Refusal):
             if not (verdict.is_worth_waiting_for or (verdict.reason == "out_of_service" and request.wait)):
-                await self._refuse(verdict)
-            if refusal := self._cannot_wait(verdict):
-                await self._refuse(refusal)
-            verdict, snapshot = await self._wait_for_turn(request, rehearsals)
-        elif (verdict.starts_machine or verdict.queue) and not self._has_slow_slot:
-            await self._refuse(_TOO_MANY)
-        self._take(verdict, snapshot, request, rehearsals)
+                await attempt.refuse(verdict)
+            await refuse_unless_waiting(attempt, verdict)
+            verdict, snapshot = await self._wait_for_turn(attempt.ticket)
+        elif (verdict.starts_machine or verdict.queue) and not has_slow_slot(attempt):
+            await attempt.refuse(_TOO_MANY)
+        self._take(verdict, snapshot)
+        self._announce(verdict, snapshot)
 
-    async def _judge(self, request: Request, rehearsals: Rehearsals) -> tuple[Verdict, Snapshot]:
+    async def _judge(self) -> tuple[Verdict, Snapshot]:
         """Claim, or join the line, with no `await` after this: of two users, the second sees the first."""
-        broker, ticket = self._broker, self.gpu_attempt.ticket
+        broker, rehearsals = self._broker, self._rehearsals
         await rehearsals.cover(broker.snapshot().models)
-        await broker.turn((request, rehearsals.shape))
+        await broker.turn((self._request, rehearsals.shape))
         # A loop, because a new model may turn up during any `await`.
-        while not rehearsals.covers((snapshot := broker.snapshot(ticket)).models):
+        while not rehearsals.covers((snapshot := broker.snapshot(self._attempt.ticket)).models):
             await rehearsals.cover(snapshot.models)
-        verdict = admit(request, rehearsals.drafts(snapshot), snapshot, broker.config, self.gpu_allowance())
-        return verdict, snapshot
+        allowance = self._spawner.gpu_allowance()
+        return admit(self._request, rehearsals.drafts(snapshot), snapshot, self._config, allowance), snapshot
 
-    async def _wait_for_turn(self, request: Request, rehearsals: Rehearsals) -> tuple[Grant, Snapshot]:
-        ticket = self.gpu_attempt.ticket
-        assert ticket
-        self._broker.count(self.gpu_attempt.id, Server(self.user.name, self.name, request.count))
-        async with aclosing(self._turns_in_line()) as turns:
+    def _want(self, snapshot: Snapshot) -> Want:
+        drafts = self._rehearsals.drafts(snapshot)
+        return awaits(self._request, drafts, snapshot, self._config, self._spawner.gpu_allowance())
+
+    async def _wait_for_turn(self, ticket: Ticket) -> tuple[Grant, Snapshot]:
+        self._broker.count(self._attempt.id, Server(ticket.user, ticket.server, self._request.count))
+        async with aclosing(turns_in_line(self._attempt)) as turns:
             while True:
                 snapshot = await anext(turns)
                 # Without counts everyone would be let through at once, and the order lost.
                 if snapshot.coverage == "none" or (ticket.want.spots and not snapshot.may_serve(ticket.want)):
                     continue
-                verdict, snapshot = await self._judge(request, rehearsals)
+                verdict, snapshot = await self._judge()
                 if isinstance(verdict, Grant) and snapshot.coverage != "none":
                     return verdict, snapshot
                 if isinstance(verdict, Refusal) and (verdict.reason == "limit" or not ticket.want.spots):
-                    await self._refuse(verdict)
+                    await self._attempt.refuse(verdict)
 
-    def _take(self, grant: Grant, snapshot: Snapshot, request: Request, rehearsals: Rehearsals) -> None:
-        attempt, broker, config = self.gpu_attempt, self._broker, self._broker.config
+    def _take(self, grant: Grant, snapshot: Snapshot) -> None:
+        attempt, spawner, config = self._attempt, self._spawner, self._config
         assert grant.gpu, "admission always names the kind"
         attempt.grant = attempt.placed_by = grant
         attempt.model_keys = config.model_keys(grant.gpu.model, snapshot.models)
-        draft = rehearsals.of(attempt.model_keys)
+        draft = self._rehearsals.of(attempt.model_keys)
         demand = read_demand(place_on_gpu(draft.pod, grant, config, attempt.id, snapshot.nodes)["spec"])
-        broker.claim(attempt.id, demand, (request, rehearsals.shape))
-        broker.count(attempt.id, Server(self.user.name, self.name, grant.count, demand))
-        self.log.info("Granted to %s: %s", self._log_name, grant.annotation)
-        self._allow_time(draft.start_timeout, grant.startup_seconds)
+        self._broker.claim(attempt.id, demand, (self._request, self._rehearsals.shape))
+        self._broker.count(attempt.id, Server(spawner.user.name, spawner.name, grant.count, demand))
+        spawner.log.info("Granted to %s: %s", spawner._log_name, grant.annotation)
+        allow_time(attempt, draft.start_timeout, grant.startup_seconds)
 
-        what = gpus(grant.count, kind_name(grant.gpu))
+    def _announce(self, grant: Grant, snapshot: Snapshot) -> None:
+        assert grant.gpu
+        attempt, what = self._attempt, gpus(grant.count, kind_name(grant.gpu))
         if grant.starts_machine:
-            verb, about = (
-                "starts" if snapshot.nodes is not None else "may start",
-                duration(grant.startup_seconds),
-            )
-            attempt.tell(
-                f"For your {what}, a machine {verb}, which takes about {about}.", "", self._cancel_url
-            )
-        elif scheduler := config.pod.scheduler:
-            sentence = f"Your server waits for {what} in the {scheduler.title} queue {grant.queue}."
-            attempt.tell(sentence, "", self._cancel_url)
+            starts = "starts" if snapshot.nodes is not None else "may start"
+            about = duration(grant.startup_seconds)
+            attempt.tell(f"For your {what}, a machine {starts}, which takes about {about}.", may_cancel=True)
+        elif scheduler := self._config.pod.scheduler:
+            queue = f"{scheduler.title} queue {grant.queue}"
+            attempt.tell(f"Your server waits for {what} in the {queue}.", may_cancel=True)
         elif attempt.news:
             attempt.tell(f"It is your turn: your server gets {what}.")
 
-    async def _allow_time_for_profile(self) -> None:
-        """A profile's own GPUs are judged once its pod is built, but the hub's timeout is fixed before."""
-        config = self._broker.config
-        if not (config.pools or config.pod.scheduler):
-            return
-        twin = self.rehearsal()
-        with suppress(Exception):  # if the fault is real, it comes again when the server starts
-            await twin.load_user_options()
-        resources = (*twin.extra_resource_limits, *twin.extra_resource_guarantees)
-        if any(hardware.is_gpu_resource(name, config.resources) for name in resources):
-            twin._apply_gpu_overrides(())
-            self._allow_time(twin.start_timeout, max((pool.startup for pool in config.pools), default=0))
+
+async def _allow_time_for_profile(attempt: Attempt) -> None:
+    """A profile's own GPUs are judged once its pod is built, but the hub's timeout is fixed before."""
+    config = attempt.broker.config
+    if not (config.pools or config.pod.scheduler):
+        return
+    twin = attempt.spawner.rehearsal()
+    with suppress(Exception):  # if the fault is real, it comes again when the server starts
+        await twin.load_user_options()
+    resources = (*twin.extra_resource_limits, *twin.extra_resource_guarantees)
+    if any(hardware.is_gpu_resource(name, config.resources) for name in resources):
+        twin._apply_gpu_overrides(())
+        allow_time(attempt, twin.start_timeout, max((pool.startup for pool in config.pools), default=0))
 
 
 def _without_profile_options(options: dict[str, Any], profile: Settings) -> dict[str, Any]:

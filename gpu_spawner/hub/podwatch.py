@@ -1,54 +1,93 @@
 """Follows one GPU pod until it runs: tells the user why it is pending, and knows when to give up."""
 
+import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from aiohttp import ClientError
+from kubernetes_asyncio.client import ApiException
+
+from gpu_spawner.core.grant import CLAIM_ANNOTATION
 from gpu_spawner.core.pending import Explanation, explain, explain_status, hopeless
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.core.wording import duration
-from gpu_spawner.hub.attempt import Attempt
+from gpu_spawner.hub.attempt import CANCELLED, POLL_SECONDS, Attempt
 
 Object = Mapping[str, Any]
 
 
 class PodWatch:
-    def __init__(self, attempt: Attempt, hubs_timeout: float, cancel_url: str) -> None:
-        self._attempt, self._cancel_url = attempt, cancel_url
-        self._began = time.monotonic()
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt, self._spawner = attempt, attempt.spawner
+        self._began, hubs_timeout = time.monotonic(), attempt.spawner.start_timeout
         # A timeout of the hub's own would count toward `consecutive_failure_limit`, and say nothing.
         self._deadline = self._last_moment = self._began + hubs_timeout - min(2, hubs_timeout / 4)
         self._seen: list[Explanation] = []
         self._passed_on: set[object] = set()
         self._latest: Explanation | None = None
         self._progress = 0.0
-        self.has_seen_pod = self.is_placed = False
+        self._has_seen_pod = self._is_placed = False
 
-    def look(self, pod: Object | None, events: Iterable[Object]) -> Refusal | None:
-        """`events` may have other pods' too."""
+    async def see_through(self, starting: "asyncio.Future[Any]") -> Any:
+        """The result of KubeSpawner's own start, unless there is cause to refuse before it."""
+        attempt, refusal = self._attempt, None
+        try:
+            while not refusal and not (await asyncio.wait([starting], timeout=POLL_SECONDS))[0]:
+                # Until then KubeSpawner may delete the pod and create it anew, after a slow answer.
+                if attempt.has_pod:
+                    refusal = self._look(self._own_pod())
+            if not refusal:
+                if not (self._has_seen_pod and isinstance(starting.exception(), TimeoutError)):
+                    return starting.result()
+                refusal = self._timed_out()
+            starting.cancel()
+            # Not left to the hub: its progress route has no answer while it cleans up, and KubeSpawner
+            # takes a pod that the kubelet rejected for a stopped server, and would leave it.
+            seconds_to_spare = min(10, max(0.3, self._last_moment - time.monotonic()))
+            with suppress(ApiException, ClientError, OSError):
+                await asyncio.wait_for(self._spawner.stop(now=True), seconds_to_spare)
+            await attempt.refuse(refusal)
+        finally:
+            attempt.is_over = True
+            attempt.broker.slow.discard(attempt.id)
+
+    def _own_pod(self) -> Object | None:
+        """Not an earlier one of the same name."""
+        spawner = self._spawner
+        pods = spawner.pod_reflector.pods if spawner.pod_reflector else {}
+        pod: Object | None = pods.get(f"{spawner.namespace}/{spawner.pod_name}")
+        is_own = pod and (pod["metadata"].get("annotations") or {}).get(CLAIM_ANNOTATION) == self._attempt.id
+        return pod if is_own else None
+
+    def _events_of(self, pod: Object) -> list[Object]:
+        reflector, uid = self._spawner.event_reflector, pod["metadata"]["uid"]
+        events = reflector.resources.values() if reflector else ()
+        own = (event for event in events if event["involvedObject"].get("uid") == uid)
+        return sorted(own, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+
+    def _look(self, pod: Object | None) -> Refusal | None:
+        if pod and self._attempt.is_cancelled:
+            return CANCELLED
         if not pod or pod["metadata"].get("deletionTimestamp"):
             gone = "Your server's pod was removed before it started: try again."
-            return Refusal("pod_failed", gone) if self.has_seen_pod else None
+            return Refusal("pod_failed", gone) if self._has_seen_pod else None
         self._set_deadline(bool(pod["spec"].get("nodeName")))
-        own = (event for event in events if event["involvedObject"].get("uid") == pod["metadata"]["uid"])
-        for event in sorted(
-            own, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or ""
-        ):
+        if self._is_placed:
+            self._attempt.broker.slow.discard(self._attempt.id)
+        for event in self._events_of(pod):
             self._hear(event)
         for explanation in explain_status(pod.get("status") or {}):
             self._tell(explanation)
         assert self._attempt.placed_by
-        if end := hopeless(self._seen, self.is_placed, self._attempt.placed_by):
+        if end := hopeless(self._seen, self._is_placed, self._attempt.placed_by):
             return Refusal("pod_failed", end.text)
         # KubeSpawner may take seconds to notice that a pod it has long waited for is running.
         is_ready = all(each["ready"] for each in pod["status"].get("containerStatuses") or [{"ready": False}])
-        return self.timed_out() if time.monotonic() >= self._deadline and not is_ready else None
+        return self._timed_out() if time.monotonic() >= self._deadline and not is_ready else None
 
-    @property
-    def seconds_to_spare(self) -> float:
-        return min(10, max(0.3, self._last_moment - time.monotonic()))
-
-    def timed_out(self) -> Refusal:
+    def _timed_out(self) -> Refusal:
         cause = f"Your server did not start within {duration(time.monotonic() - self._began)}."
         return Refusal("timed_out", f"{cause} The last news: {self._latest.text}" if self._latest else cause)
 
@@ -58,13 +97,13 @@ class PodWatch:
         if (
             attempt.start_timeout
             and attempt.placed_by
-            and (not self.has_seen_pod or is_placed > self.is_placed)
+            and (not self._has_seen_pod or is_placed > self._is_placed)
         ):
             deadline = now + attempt.start_timeout
             if not is_placed:
                 deadline = max(deadline + attempt.placed_by.startup_seconds, attempt.wait_until or 0)
             self._deadline = min(deadline, self._last_moment)
-        self.has_seen_pod, self.is_placed = True, is_placed
+        self._has_seen_pod, self._is_placed = True, is_placed
 
     def _hear(self, event: Object) -> None:
         reason, message = event.get("reason") or "", event.get("message") or ""
@@ -78,15 +117,13 @@ class PodWatch:
         self._seen.append(explanation)
         # The scheduler goes on finding no node while one is on its way.
         is_coming = any(each.outlook == "machine_promised" for each in self._seen)
-        if explanation.is_schedulers and (is_coming or self.is_placed or self._awaits_machine):
+        if explanation.is_schedulers and (is_coming or self._is_placed or self._awaits_machine):
             self._latest = self._latest or explanation
             return
         self._latest = explanation
         self._progress += (90 - self._progress) / 4
-        cancel_url = "" if self.is_placed else self._cancel_url
-        self._attempt.tell(
-            explanation.sentence, explanation.raw, cancel_url, progress=int(self._progress), **more
-        )
+        more["progress"] = int(self._progress)
+        self._attempt.tell(explanation.sentence, explanation.raw, not self._is_placed, **more)
 
     @property
     def _awaits_machine(self) -> bool:

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from kubespawner import KubeSpawner
 from markupsafe import Markup
 
 from gpu_spawner.core.wording import duration
-from gpu_spawner.hub.form import GpuForm
 
 _STATE_KEY = "gpu_reclaimed"
 _NOTICE = Markup(
@@ -15,7 +15,7 @@ _NOTICE = Markup(
 )
 
 
-class ReclaimNotice(GpuForm):
+class ReclaimNotice(KubeSpawner):
     gpu_reporter: object = None
     _gpu_reclaimed: dict[str, float] | None = None
 
@@ -35,7 +35,7 @@ class ReclaimNotice(GpuForm):
         return super().start()
 
     async def get_options_form(self) -> str:
-        form = await super().get_options_form()
+        form: str = await super().get_options_form()
         if not (form and self._gpu_reclaimed):
             return form
         when = time.strftime("%d %B at %H:%M UTC", time.gmtime(self._gpu_reclaimed["at"])).lstrip("0")

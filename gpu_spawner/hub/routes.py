@@ -12,10 +12,10 @@ from tornado.web import HTTPError, StaticFileHandler, authenticated
 from gpu_spawner.core.limits import unlimited
 from gpu_spawner.hub.activity import ActivityHandler
 from gpu_spawner.hub.admin import NOW_ROUTE, AdminHandler, AdminNowHandler
+from gpu_spawner.hub.attempt import CANCEL_ROUTE
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
 from gpu_spawner.hub.handlers import GpuApiHandler
 from gpu_spawner.hub.navigation import ADMIN_ROUTE
-from gpu_spawner.hub.progress import CANCEL_ROUTE
 from gpu_spawner.hub.runtime import runtime_for, settings_of
 from gpu_spawner.hub.selector import STATIC_FOLDER
 from gpu_spawner.hub.usage import UsageHandler

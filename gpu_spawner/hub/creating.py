@@ -1,0 +1,124 @@
+"""Creates a GPU pod and its ResourceClaim, after a wait for the namespace's quota if need be."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from typing import Any
+
+from aiohttp import ClientError
+from kubernetes_asyncio.client import ApiException
+from kubespawner.clients import shared_client
+
+from gpu_spawner.core import hardware
+from gpu_spawner.core.admission import confirm
+from gpu_spawner.core.dra import API as DRA_API
+from gpu_spawner.core.dra_claims import claim_for, needs_claim
+from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.pending import Explanation, explain_rejection
+from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.servers import Server
+from gpu_spawner.core.verdicts import Refusal
+from gpu_spawner.hub.attempt import Attempt
+from gpu_spawner.hub.manifests import to_manifest
+from gpu_spawner.hub.waiting import refuse_unless_waiting, turns_in_line
+
+_QUOTA_AWAITED = Explanation("The hub's quota of GPUs is used up, or kept for those waiting in line.", "")
+
+
+async def commit(attempt: Attempt, grant: Grant, final: Demand) -> None:
+    """The pod is as it will be sent. A profile's own GPUs count from here, with no `await` since `place`."""
+    spawner, broker = attempt.spawner, attempt.broker
+    attempt.placed_by = grant
+    if grant.is_sites_own:
+        count = hardware.count_gpus(final.requests, broker.config.resources)
+        broker.claim(attempt.id, final)
+        broker.count(attempt.id, Server(spawner.user.name, spawner.name, count, final))
+    elif refusal := confirm(grant, final, broker.snapshot()):
+        await attempt.refuse(refusal)
+
+
+async def create_gpu_pod(
+    attempt: Attempt, grant: Grant, pod: Any, send: Callable[[], Awaitable[bool]]
+) -> bool:
+    """`send` is KubeSpawner's request. As there, False means: try again."""
+    quota = attempt.spawner.namespace, grant.resource
+    # Whether or not it would fit: what is free of the quota is for those who came earlier.
+    rejection = _QUOTA_AWAITED if attempt.broker.line.ahead_for_quota(attempt.ticket, quota) else None
+    while True:
+        if rejection:
+            await _wait_for_quota(attempt, grant, pod, quota, rejection)
+        try:
+            await _create_claim(attempt, grant, dry_run=True)
+            if not await send():
+                return False
+            break
+        except ApiException as error:
+            if not (rejection := _rejection(error)):
+                raise
+        if "status unknown for quota" in rejection.raw:  # a new quota that is still being counted
+            return False
+    try:
+        await _create_claim(attempt, grant)
+    except ApiException as error:
+        if not (rejection := _rejection(error)):
+            raise
+        await attempt.refuse(Refusal("pod_failed", rejection.text))
+    attempt.has_pod = True
+    return True
+
+
+async def _create_claim(attempt: Attempt, grant: Grant, dry_run: bool = False) -> None:
+    """For a GPU that comes by DRA. The dry run meets quotas and permissions before there is a pod."""
+    if not needs_claim(grant):
+        return
+    spawner = attempt.spawner
+    create = shared_client("CustomObjectsApi").create_namespaced_custom_object
+    async with asyncio.timeout(spawner.k8s_api_request_retry_timeout):
+        if dry_run:
+            claim, options = claim_for(grant, attempt.id, None), {"dry_run": "All"}
+        else:
+            owner = await spawner.api.read_namespaced_pod(spawner.pod_name, spawner.namespace)
+            claim, options = claim_for(grant, attempt.id, to_manifest(owner)), {}
+        await create(*DRA_API, spawner.namespace, "resourceclaims", claim, **options)
+
+
+async def _wait_for_quota(
+    attempt: Attempt, grant: Grant, pod: Any, quota: object, rejection: Explanation
+) -> None:
+    broker, ticket = attempt.broker, attempt.ticket
+    if rejection.outlook == "hopeless":
+        await attempt.refuse(Refusal("pod_failed", rejection.text))
+    broker.slow.discard(attempt.id)
+    broker.line.quota_met_at = time.monotonic()
+    if not ticket:  # a profile's own request
+        await attempt.refuse(Refusal("quota", rejection.text))
+    await refuse_unless_waiting(attempt, Refusal("quota", rejection.text))
+    ticket.quota = quota
+    async with aclosing(turns_in_line(attempt, rejection.sentence, rejection.raw)) as turns:
+        async for _ in turns:
+            if not broker.line.ahead_for_quota(ticket, quota) and await _would_be_created(
+                attempt, grant, pod
+            ):
+                break
+    broker.slow.add(attempt.id)
+
+
+async def _would_be_created(attempt: Attempt, grant: Grant, pod: Any) -> bool:
+    """A dry run, because KubeSpawner logs the whole pod each time that it is rejected."""
+    spawner = attempt.spawner
+    with suppress(ApiException, ClientError, OSError):
+        async with asyncio.timeout(spawner.k8s_api_request_timeout):
+            await _create_claim(attempt, grant, dry_run=True)
+            await spawner.api.create_namespaced_pod(spawner.namespace, pod, dry_run="All")
+            return True
+    await asyncio.sleep(1)
+    return False
+
+
+def _rejection(error: Any) -> Explanation | None:
+    with suppress(ValueError, TypeError, LookupError):
+        if error.status in (400, 403, 422):
+            return explain_rejection(json.loads(error.body)["message"])
+    return None
