@@ -1,19 +1,26 @@
-"""The admin's page and a scrape, with 4,000 GPUs, 3,000 GPU servers and 100,000 records in the ledger."""
+"""The admin's page and a scrape, with 4,000 GPUs, 3,000 GPU servers and 100,000 records in the ledger.
+
+Run it from the checkout: .venv/bin/python -m benchmarks.admin
+"""
 
 import statistics
 import time
 
+from benchmarks.ledger import longest_wait
 from gpu_spawner.sandbox.cluster import HUB_NAMESPACE, Sandbox
 from gpu_spawner.sandbox.objects import pod
 from gpu_spawner.store.database import Store
-from gpu_spawner.store.location import FILE_NAME
 from gpu_spawner.store.made_up import made_up_records
 from tests.support.cluster import eventually
 from tests.support.hub import running_hub
 from tests.support.nodes import GPU, a100
 
-NODES, SERVERS, RECORDS = 500, 3000, 100_000
-CONFIG = "c.JupyterHub.authenticate_prometheus = False\ngpu_spawner.configure(c)"
+NODES, SERVERS, RECORDS, ROUNDS = 500, 3000, 100_000, 9
+CONFIG = """
+c.JupyterHub.authenticate_prometheus = False
+c.GPUSpawner.gpu_config = {"ledger_url": LEDGER}
+gpu_spawner.configure(c)
+"""
 
 
 def server(number):
@@ -23,16 +30,30 @@ def server(number):
     return manifest
 
 
-with Sandbox() as sandbox:
-    sandbox.create(*(a100(f"node-{n}", 8) for n in range(NODES)), *map(server, range(SERVERS)))
-    with running_hub(sandbox, CONFIG) as hub:
+def measure(hub, session, route):
+    def view():
+        return [session.get(f"{hub.url}/{route}") for _ in range(ROUNDS)]
+
+    wait, answers = longest_wait(hub, view)
+    assert all(each.ok and "no charts" not in each.text for each in answers)
+    median = statistics.median(each.elapsed.total_seconds() for each in answers)
+    size = len(answers[-1].content) / 1000
+    print(f"/hub/{route}: median {median:.2f} s, {size:.0f} kB, longest wait {wait * 1000:.0f} ms")
+
+
+def main():
+    with Sandbox() as sandbox:
+        sandbox.create(*(a100(f"node-{n}", 8) for n in range(NODES)), *map(server, range(SERVERS)))
+        ledger = str(sandbox.processes.folder / "ledger.sqlite")
         users = {f"user{n}": [] for n in range(SERVERS)}
-        eventually(lambda: hub.metrics().get("ledger_writing") == 1)
-        Store(str(hub.hub.folder / FILE_NAME)).write(made_up_records(users, time.time(), 52, RECORDS))
-        session = hub.user("admin").log_in().session
-        eventually(lambda: f"first 50 of {SERVERS:,} servers" in session.get(f"{hub.url}/gpu/admin/now").text)
-        for route in ("metrics", "gpu/admin/now", "gpu/admin", "gpu/admin?period=52w"):
-            answers = [session.get(f"{hub.url}/{route}") for _ in range(9)]
-            assert all(each.ok and "no charts" not in each.text for each in answers)
-            median = statistics.median(each.elapsed.total_seconds() for each in answers)
-            print(f"/hub/{route}: {median:.2f} s, {len(answers[-1].content) / 1000:.0f} kB")
+        Store(ledger).write(made_up_records(users, time.time(), 52, RECORDS))
+        with running_hub(sandbox, f"LEDGER = {ledger!r}\n{CONFIG}") as hub:
+            session = hub.user("admin").log_in().session
+            all_there = f"first 50 of {SERVERS:,} servers"
+            eventually(lambda: all_there in session.get(f"{hub.url}/gpu/admin/now").text)
+            for route in ("metrics", "gpu/admin/now", "gpu/admin", "gpu/admin?period=52w"):
+                measure(hub, session, route)
+
+
+if __name__ == "__main__":
+    main()

@@ -20,9 +20,8 @@ from tests.support.postgres import running_postgres
 
 RECORDS, USERS, ROUNDS = 100_000, 1_000, 7
 CONFIG = """
-import collections, time
+import collections
 from jupyterhub.apihandlers.base import APIHandler
-from gpu_spawner.hub.runtime import runtime_for
 from gpu_spawner.store.location import make_engine
 
 class Peer(APIHandler):
@@ -35,13 +34,8 @@ class Peer(APIHandler):
         keys = ("user", "model", "mode", "gpu_hours")
         self.write({"usage": [dict(zip(keys, (*key, hours))) for key, hours in totals.items()]})
 
-class Chart(APIHandler):
-    async def get(self):
-        spans = await runtime_for(None).ledger.over_time(time.time() - 53 * 7 * 86400, time.time(), 53)
-        self.write({"usage": [{"gpu_hours": span.held} for span in spans]})
-
 c.JupyterHub.log_level = "WARN"
-c.JupyterHub.extra_handlers = [("/api/peer", Peer), ("/api/chart", Chart)]
+c.JupyterHub.extra_handlers = [("/api/peer", Peer)]
 c.GPUSpawner.gpu_config = {"ledger_url": URL}
 gpu_spawner.configure(c)
 """
@@ -51,7 +45,6 @@ REPORTS = {
     "by user, as CSV": "/gpu/usage?format=csv",
     "by group": "/gpu/usage?by=group",
     "by model": "/gpu/usage?by=model&since=53w",
-    "the chart, in 53 spans": "/chart",
 }
 
 

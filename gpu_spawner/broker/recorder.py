@@ -1,47 +1,48 @@
 """Opens a record when a server's pod has a node, and ends it when the pod goes."""
 
+import asyncio
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 from gpu_spawner.broker.books import Books
 from gpu_spawner.broker.broker import Broker
+from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.records import Record, holding_of
 from gpu_spawner.core.servers import Server
 
 
 class Recorder:
-    def __init__(self, broker: Broker, books: Books, on_change: Callable[[], None]) -> None:
-        self._broker, self._books, self._on_change = broker, books, on_change
+    def __init__(self, broker: Broker, books: Books) -> None:
+        self._broker, self._books = broker, books
         self._claims: dict[str, str] = {}
         """Of the pods that have a node, by their uid."""
-        self._on_unknown_nodes: dict[str, Server] = {}
+        self._guessed: dict[str, Server] = {}
+        """By claim, the servers whose node the hub has yet to see with their GPUs."""
         self._seen_at = 0.0
         broker.server_listeners.append(self._server_changed)
 
+    async def keep_looking(self) -> None:
+        while True:
+            self.look()
+            await asyncio.sleep(1)
+
     def look(self) -> None:
-        """Call it every second or so. It concludes nothing while the pods cannot be read."""
+        """It concludes nothing while the pods cannot be read."""
         if not self._broker.is_watching_servers:
             return
         self._seen_at = time.time()
         for claim_id in self._books.open.keys() - self._claims.values():  # they went while no hub ran
             self._books.end(claim_id)
-            self._on_change()
-        nodes = {node.name: node for node in self._broker.nodes or ()} if self._on_unknown_nodes else {}
-        for claim_id, server in list(self._on_unknown_nodes.items()):
-            if node := nodes.get(server.node or ""):
-                holding = holding_of(server, node, self._broker.config.resources)
-                self._books.change(claim_id, partial(replace, holding=holding))
-                del self._on_unknown_nodes[claim_id]
-                self._on_change()
+        if self._guessed:
+            self._correct_guesses()
 
-    def recover(self, stored: list[Record]) -> None:
+    def recover(self, left_open: list[Record], spared: list[Record]) -> None:
         """What a server held stays as first recorded, even if its node has been relabelled since."""
-        self._books.recover(stored)
-        for record in stored:
-            self._on_unknown_nodes.pop(record.claim_id, None)
+        self._books.recover(left_open, spared)
+        for record in (*left_open, *spared):
+            self._guessed.pop(record.claim_id, None)
 
     def current(self) -> list[Record]:
         """All that there is to write."""
@@ -52,23 +53,44 @@ class Recorder:
         return [*self._books.open.values(), *self._books.ended.values()]
 
     def _server_changed(self, uid: str, server: Server | None) -> None:
-        now = time.time()
         if server and server.node and uid not in self._claims:
-            # A server that was started before gpu-spawner was turned on has no claim.
-            claim_id = self._claims[uid] = server.claim_id or uid
-            node = next((node for node in self._broker.nodes or () if node.name == server.node), None)
-            if not node and claim_id not in self._books.open:
-                self._on_unknown_nodes[claim_id] = server
-            holding = holding_of(server, node, self._broker.config.resources)
-            start = (
-                min(now, datetime.fromisoformat(server.placed_at).timestamp()) if server.placed_at else now
-            )
-            self._books.begin(Record(claim_id, server.user, server.name, server.groups, holding, start, now))
-            self._on_change()
+            self._begin(uid, server)
         elif not server and uid in self._claims:
-            claim_id = self._claims.pop(uid)
-            if claim_id not in self._claims.values():
-                self._on_unknown_nodes.pop(claim_id, None)
-                # A list after an outage tells that the pod is gone, but not since when.
-                self._books.end(claim_id, now if self._broker.is_watching_servers else self._seen_at)
-                self._on_change()
+            self._end(uid)
+
+    def _begin(self, uid: str, server: Server) -> None:
+        # A server that was started before gpu-spawner was turned on has no claim.
+        claim_id = self._claims[uid] = server.claim_id or uid
+        node = next((node for node in self._broker.nodes or () if node.name == server.node), None)
+        if not _has_gpus_of(server, node) and claim_id not in self._books.open:
+            self._guessed[claim_id] = server
+        holding, now = holding_of(server, node, self._broker.config.resources), time.time()
+        start = min(now, placed_at(server) or now)
+        self._books.begin(Record(claim_id, server.user, server.name, server.groups, holding, start, now))
+
+    def _end(self, uid: str) -> None:
+        claim_id = self._claims.pop(uid)
+        if claim_id in self._claims.values():  # KubeSpawner has made the pod anew
+            return
+        self._guessed.pop(claim_id, None)
+        # A list after an outage tells that the pod is gone, but not since when.
+        self._books.end(claim_id, time.time() if self._broker.is_watching_servers else self._seen_at)
+
+    def _correct_guesses(self) -> None:
+        nodes = {node.name: node for node in self._broker.nodes or ()}
+        for claim_id, server in list(self._guessed.items()):
+            if _has_gpus_of(server, node := nodes.get(server.node or "")):
+                holding = holding_of(server, node, self._broker.config.resources)
+                self._books.change(claim_id, partial(replace, holding=holding))
+                self._books.is_due.set()
+                del self._guessed[claim_id]
+
+
+def placed_at(server: Server) -> float | None:
+    return datetime.fromisoformat(server.placed_at).timestamp() if server.placed_at else None
+
+
+def _has_gpus_of(server: Server, node: Node | None) -> bool:
+    """Nodes and pods have a watch each, so a pod can be seen on a new node before that node's GPUs are."""
+    requests = server.demand.requests if server.demand else {}
+    return node is not None and any(requests.get(supply.gpu.resource) for supply in node.supplies)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+THREAD_NAME = "gpu-spawner-ledger"
+
 Result = TypeVar("Result")
 
 
@@ -20,7 +22,7 @@ def in_thread(call: Callable[[], Result]) -> "asyncio.Future[Result]":
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="gpu-spawner-ledger", daemon=True).start()
+    threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
     future = asyncio.wrap_future(outcome)
     future.add_done_callback(lambda done: done.cancelled() or done.exception())  # its caller may have left
     return future

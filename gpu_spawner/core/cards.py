@@ -3,15 +3,19 @@
 import re
 from collections.abc import Mapping
 
-from gpu_spawner.core.names import words
+from gpu_spawner.core.mig import profiles_of
 from gpu_spawner.core.quantity import Amounts
 
 _USUAL_SLICES = 7
-# Cards with four compute slices: by model, and by the profiles that no other card has.
-_FOUR_SLICE_MODELS = ("a30", "rtx pro 6000")
+# Only cards with four compute slices have these, which tells even if the model is unknown.
 _FOUR_SLICE_PROFILES = ("1g.6gb", "2g.12gb", "4g.24gb", "2g.48gb", "4g.96gb")
 _AMD_PARTITIONS = {"dpx": 2, "tpx": 3, "qpx": 4, "cpx": 8}
 _GKE_REPLICAS = "cloud.google.com/gke-max-shared-clients-per-gpu"
+
+
+def profile_in(resource: str) -> str | None:
+    """`1g.5gb` of `nvidia.com/mig-1g.5gb.shared`."""
+    return resource.removesuffix(".shared").partition("nvidia.com/mig-")[2] or None
 
 
 def slice_of_card(model: str, profile: str | None) -> float:
@@ -21,13 +25,16 @@ def slice_of_card(model: str, profile: str | None) -> float:
     if partitions := _AMD_PARTITIONS.get(profile.partition("_")[0]):
         return 1 / partitions
     # `1c.3g.20gb` is one compute slice of an instance that has three.
-    if not (found := re.match(r"(?:([1-9])c\.)?(([1-9])g\.[0-9]+gb)", profile)):
+    if not (found := re.match(r"(?:(?P<part>[1-9])c\.)?(?P<size>(?P<slices>[1-9])g\.[0-9]+gb)", profile)):
         return 1
-    parts = set(words(model))
-    has_four = found[2] in _FOUR_SLICE_PROFILES or any(
-        set(words(name)) <= parts for name in _FOUR_SLICE_MODELS
-    )
-    return min(1, int(found[1] or found[3]) / (4 if has_four else _USUAL_SLICES))
+    return min(1, int(found["part"] or found["slices"]) / _slices_on(model, found["size"]))
+
+
+def _slices_on(model: str, profile: str) -> int:
+    """A card has as many compute slices as its largest profile."""
+    if profile in _FOUR_SLICE_PROFILES:
+        return 4
+    return max((int(each.partition("g")[0]) for each in profiles_of(model) or ()), default=_USUAL_SLICES)
 
 
 def replicas_of(resource: str, labels: Mapping[str, str], allocatable: Amounts) -> int:
@@ -37,8 +44,7 @@ def replicas_of(resource: str, labels: Mapping[str, str], allocatable: Amounts) 
         return int(labels[key]) if re.fullmatch(r"[0-9]{1,9}", labels.get(key, "")) else 0
 
     base = resource.removesuffix(".shared")
-    is_slice = base.startswith("nvidia.com/mig-")
-    prefix = base if is_slice or f"{base}.product" in labels else "nvidia.com/gpu"
+    prefix = base if profile_in(resource) or f"{base}.product" in labels else "nvidia.com/gpu"
     if (labelled := max(number(f"{prefix}.replicas"), number(_GKE_REPLICAS))) > 1:
         return labelled
     # HAMi, Intel's plugin and old releases of feature discovery show only more units than devices.

@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,27 +17,66 @@ FIGURES = ("gpu_hours", "busy_gpu_hours", "known_gpu_hours", "servers", "idle_st
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 Row = dict[str, Any]
+Figures = Mapping[tuple[str | None, ...], Sequence[float]]
+"""The `FIGURES`, by the values of the `KEYS`."""
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
-    """GPU-hours in a stretch of time."""
-
-    start: float
-    held: float
-    used: float
-    known: float
+class Hours:
+    held: float = 0
+    used: float = 0
+    known: float = 0
     """The part of `held` for which it is known how much was used."""
 
+    def __add__(self, other: "Hours") -> "Hours":
+        return Hours(self.held + other.held, self.used + other.used, self.known + other.known)
 
-def make_rows(by: str, totals: Mapping[tuple[str | None, ...], Iterable[float]]) -> list[Row]:
-    """`totals` has the `FIGURES` for each of the `KEYS`. The largest comes first."""
+    @property
+    def parts(self) -> dict[str, float]:
+        """What nobody measured is not called unused."""
+        return {
+            "busy": self.used,
+            "idle": max(0, self.known - self.used),
+            "unknown_use": max(0, self.held - self.known),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """The largest come first."""
+
+    by_user: list[tuple[str, Hours]]
+    by_model: list[tuple[str, Hours]]
+    idle_stops: int
+    idle_dry_runs: int
+
+
+def make_rows(by: str, totals: Figures) -> list[Row]:
+    """The largest comes first."""
     rows: list[Row] = []
     for key, (held, busy, known, *counts) in totals.items():
         figures = (round(held, 6), round(busy, 6) if known else None, round(known, 6), *map(int, counts))
         rows.append(dict(zip((*KEYS[by], *FIGURES), (*key, *figures), strict=True)))
     # A flat key: thousands of nested ones would set off a full garbage collection, which pauses the hub.
     return sorted(rows, key=lambda row: (-row["gpu_hours"], *(row[key] or "" for key in KEYS[by])))
+
+
+def make_summary(totals: Iterable[Sequence[Any]]) -> Summary:
+    """Each of `totals` is a user, a model, and their `FIGURES`."""
+    by_user: defaultdict[str, Hours] = defaultdict(Hours)
+    by_model: defaultdict[str, Hours] = defaultdict(Hours)
+    idle_stops = idle_dry_runs = 0
+    for user, model, held, used, known, _, stops, dry_runs in totals:
+        hours = Hours(held, used, known)
+        by_user[user] += hours
+        by_model[model] += hours
+        idle_stops += stops
+        idle_dry_runs += dry_runs
+    return Summary(_ranked(by_user), _ranked(by_model), idle_stops, idle_dry_runs)
+
+
+def _ranked(totals: Mapping[str, Hours]) -> list[tuple[str, Hours]]:
+    return sorted(totals.items(), key=lambda item: (-item[1].held, item[0]))
 
 
 def to_json(rows: Iterable[Row], is_current: bool) -> str:

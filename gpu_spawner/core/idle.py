@@ -3,7 +3,7 @@
 Only a report moves a watch on, so a server that says nothing is never stopped.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 
@@ -15,7 +15,9 @@ Use = Literal["busy", "open", "idle", "unknown"]
 """`open`: a process has a shared GPU open, with no sign of work. That is neither activity nor idleness."""
 
 _USUAL_WARNING_SECONDS = 600
-_SLOWEST_REPORTS, _FASTEST_REPORTS = 30, 0.5
+SLOWEST_REPORT_SECONDS, FASTEST_REPORT_SECONDS = 30, 0.5
+GRACE_SECONDS = 2
+"""A server has fallen silent once its third report in a row is this late."""
 
 
 class IdleSettings(Section):
@@ -35,6 +37,9 @@ class IdleSettings(Section):
             raise ValueError("warn_before is longer than stop_after")
         return self
 
+    def exempts(self, groups: Iterable[str]) -> bool:
+        return not set(self.exempt_groups).isdisjoint(groups)
+
     @property
     def warning_seconds(self) -> float:
         return self.warn_before or min(_USUAL_WARNING_SECONDS, self.stop_after / 2)
@@ -49,7 +54,7 @@ class Report(BaseModel):
     utilization: Annotated[float, Field(ge=0, le=1)] | None = None
     """The mean, where it is this server's own."""
     is_running: bool = True
-    """Whether a kernel or a terminal's command ran."""
+    """Whether a cell, a terminal's command or any other process did work."""
     keep: bool = False
 
 
@@ -59,20 +64,36 @@ class Watch:
     use: Use = "unknown"
     utilization: float | None = None
     idle_since: float | None = None
-    kept_at: float = float("-inf")
+    ran_at: float | None = None
+    """The last report of a cell, a command or other work on the CPU."""
+    kept_at: float | None = None
+    """When its user last pressed "Keep my GPU"."""
+    is_spared: bool = False
+    """It has been idle for long enough, but may not be stopped."""
     stop_at: float | None = None
     """Set from the warning on."""
 
+    @property
+    def is_running(self) -> bool:
+        return self.ran_at == self.reported_at
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of the warning, at the last report. At 0 the server is stopped."""
+        return None if self.stop_at is None else max(0, self.stop_at - self.reported_at)
+
     def is_fresh(self, now: float, settings: IdleSettings | None) -> bool:
-        return now - self.reported_at <= 3 * report_seconds(settings) + 2
+        return now - self.reported_at <= 3 * report_seconds(settings) + GRACE_SECONDS
 
     def idle_seconds(self, now: float) -> float | None:
         return None if self.idle_since is None else now - self.idle_since
 
 
 def report_seconds(settings: IdleSettings | None) -> float:
-    wanted = min(settings.stop_after / 10, settings.warning_seconds / 4) if settings else _SLOWEST_REPORTS
-    return max(_FASTEST_REPORTS, min(wanted, _SLOWEST_REPORTS))
+    wanted = (
+        min(settings.stop_after / 10, settings.warning_seconds / 4) if settings else SLOWEST_REPORT_SECONDS
+    )
+    return max(FASTEST_REPORT_SECONDS, min(wanted, SLOWEST_REPORT_SECONDS))
 
 
 def advance(
@@ -84,17 +105,23 @@ def advance(
 ) -> Watch:
     if before is None or not before.is_fresh(now, settings):
         before = Watch(now)
-    # Results of a long run on the CPU are in memory, and their owner gets all of `stop_after` to come back.
-    is_kept = report.keep or report.is_running
-    watch = Watch(now, report.use, report.utilization, kept_at=now if is_kept else before.kept_at)
+    watch = Watch(
+        reported_at=now,
+        use=report.use,
+        utilization=report.utilization,
+        ran_at=now if report.is_running else before.ran_at,
+        kept_at=now if report.keep else before.kept_at,
+    )
     if report.use != "idle":
         return watch
-    idle_since = now if before.idle_since is None else before.idle_since
-    watch = replace(watch, idle_since=idle_since)
-    if not settings or is_kept:
+    watch = replace(watch, idle_since=now if before.idle_since is None else before.idle_since)
+    if not settings or report.is_running or report.keep:
         return watch
-    due = max(idle_since, watch.kept_at) + settings.stop_after
-    if now < due - settings.warning_seconds or not may_stop():
+    # Results of a long run on the CPU are in memory, and their owner gets all of `stop_after` to come back.
+    unused_since = max(at for at in (watch.idle_since, watch.ran_at, watch.kept_at) if at is not None)
+    if now < unused_since + settings.stop_after - settings.warning_seconds:
         return watch
+    if not may_stop():
+        return replace(watch, is_spared=True)
     # However long it has been idle, the user gets the whole warning.
     return replace(watch, stop_at=before.stop_at or now + settings.warning_seconds)

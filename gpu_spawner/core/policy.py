@@ -6,6 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from gpu_spawner.core.cards import profile_in
 from gpu_spawner.core.discovery import Mode
 from gpu_spawner.core.fields import (
     Count,
@@ -114,8 +115,7 @@ class Pool(Section):
 
     @property
     def profile(self) -> str | None:
-        named = self.resource.removesuffix(".shared").partition("nvidia.com/mig-")[2]
-        return (named or self.mig_profile or "").replace("+", ".") or None
+        return (profile_in(self.resource) or self.mig_profile or "").replace("+", ".") or None
 
     @property
     def is_shared(self) -> bool:

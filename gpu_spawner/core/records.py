@@ -4,15 +4,16 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpu_spawner.core import hardware
-from gpu_spawner.core.cards import replicas_of, slice_of_card
+from gpu_spawner.core.cards import profile_in, replicas_of, slice_of_card
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.servers import Server
 
 HOUR = 3600
-WEEK = 7 * 24 * HOUR
+DAY = 24 * HOUR
+WEEK = 7 * DAY
 UNKNOWN_MODEL = "unknown"
-_FIRST_MONDAY = 4 * 24 * HOUR
+_FIRST_MONDAY = 4 * DAY  # 1970 began on a Thursday
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,8 +74,7 @@ def _part(server: Server, demand: Demand, resource: str, node: Node | None) -> H
     else:
         grant = server.grant if server.grant and server.grant.get("resource") == resource else {}
         model = grant.get("model") or UNKNOWN_MODEL
-        named = resource.removesuffix(".shared").partition("nvidia.com/mig-")[2]
-        profile = grant.get("mig_profile") or named or None
+        profile = grant.get("mig_profile") or profile_in(resource)
         is_shared = bool(grant.get("shared")) or resource.endswith(".shared")
         replicas = replicas_of(resource, _selected_labels(demand), {})
     units = demand.requests[resource]

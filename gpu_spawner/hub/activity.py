@@ -25,37 +25,23 @@ class ActivityHandler(GpuApiHandler):
     async def post(self) -> None:
         spawner, server = self._reporter()
         assert server.claim_id
-        broker = spawner.gpu_runtime.broker
-        settings, report = broker.config.idle, self._report()
-
-        def may_stop() -> bool:
-            assert server.grant and server.demand  # noqa: PT018
-            if not spawner.ready or any(
-                group.name in settings.exempt_groups for group in spawner.user.groups
-            ):
-                return False
-            if broker.line.ahead_for_quota(None, (spawner.namespace, server.grant["resource"])):
-                return True
-            return not settings.only_when_needed or is_needed(
-                server.grant, server.demand, broker.snapshot(), broker.config
-            )
-
+        broker, report = spawner.gpu_runtime.broker, self._report()
         before = broker.activity.of(server.claim_id)
-        watch = broker.activity.hear(server.claim_id, report, may_stop)
+        watch = broker.activity.hear(server.claim_id, report, lambda: _may_stop(spawner, server))
         if before and report.utilization is not None:
             seconds = watch.reported_at - before.reported_at
-            spawner.gpu_runtime.ledger.add_activity(server.claim_id, seconds, seconds * report.utilization)
+            spawner.gpu_runtime.ledger.add_activity(server.claim_id, seconds, report.utilization)
         if report.use == "busy":  # what jupyterhub-idle-culler goes by
             spawner.user.last_activity = spawner.orm_spawner.last_activity = utcnow(with_tz=False)
             self.db.commit()
 
-        left = None if watch.stop_at is None else max(0, watch.stop_at - watch.reported_at)
-        interval = min(broker.activity.interval, left or broker.activity.interval)
-        self.finish(
-            json.dumps({"interval": interval, "stop_in": None if settings and settings.dry_run else left})
-        )
-        if left == 0 and not (settings.dry_run and _was_due(before)):
-            await self._reclaim(spawner, server, watch, settings.dry_run)
+        is_dry_run = bool(broker.config.idle and broker.config.idle.dry_run)
+        left, interval = watch.seconds_left, broker.activity.interval
+        answer = {"interval": min(interval, left or interval), "stop_in": None if is_dry_run else left}
+        self.finish(json.dumps(answer))
+        is_noted_already = is_dry_run and before and before.seconds_left == 0
+        if left == 0 and not is_noted_already:
+            await self._reclaim(spawner, server, watch, is_dry_run)
 
     def _reporter(self) -> tuple[Any, Server]:
         """The server whose own token this is. The report names none, so it cannot be about another."""
@@ -102,5 +88,16 @@ class ActivityHandler(GpuApiHandler):
             await self.stop_single_user(spawner.user, spawner.name)
 
 
-def _was_due(watch: Watch | None) -> bool:
-    return bool(watch and watch.stop_at is not None and watch.stop_at <= watch.reported_at)
+def _may_stop(spawner: Any, server: Server) -> bool:
+    assert server.grant
+    assert server.demand
+    broker = spawner.gpu_runtime.broker
+    settings = broker.config.idle
+    if not spawner.ready or settings.exempts(group.name for group in spawner.user.groups):
+        return False
+    if not settings.only_when_needed:
+        return True
+    # Those who wait for the namespace's quota need this server's part of it, however many GPUs are free.
+    if broker.line.ahead_for_quota(None, (spawner.namespace, server.grant["resource"])):
+        return True
+    return is_needed(server.grant, server.demand, broker.snapshot(), broker.config)

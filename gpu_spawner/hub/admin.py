@@ -1,7 +1,6 @@
 """`GET /hub/gpu/admin`, and the part of it that an open page refreshes."""
 
 import time
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -12,6 +11,7 @@ from markupsafe import Markup
 from tornado.web import HTTPError, authenticated
 
 from gpu_spawner import __version__
+from gpu_spawner.broker.recorder import placed_at
 from gpu_spawner.core.charts import axis, stack
 from gpu_spawner.core.overview import Holder, Overview, kind_of
 from gpu_spawner.core.servers import Server
@@ -66,20 +66,21 @@ class _AdminBase(BaseHandler):
         )
 
     def _row(self, holder: Holder, overview: Overview) -> dict[str, Any]:
-        server = holder.server
+        server, config = holder.server, self.runtime.broker.config
         user = self.find_user(server.user)
         spawner = user and user.spawners.get(server.name)
         is_known = bool(spawner and spawner.active)
         may_stop = is_known and self.get_scope_filter("delete:servers")(spawner.orm_spawner, kind="server")
-        placed_at = server.placed_at and datetime.fromisoformat(server.placed_at).timestamp()
+        since = placed_at(server)
         return {
             "server": server,
             "watch": holder.watch,
             "state": holder.state,
-            "kind": kind_of(server, overview.nodes.get(server.node or ""), self.runtime.broker.config),
-            "held_seconds": time.time() - placed_at if placed_at else None,
+            "kind": kind_of(server, overview.nodes.get(server.node or ""), config),
+            "held_seconds": time.time() - since if since else None,
             "is_known": is_known,
-            "is_stopping": is_known and spawner.pending == "stop",
+            "is_exempt": user and config.idle and config.idle.exempts(group.name for group in user.groups),
+            "pending": spawner.pending if is_known else None,
             "stop_url": self._stop_url(server) if may_stop else None,
         }
 
@@ -94,18 +95,17 @@ class AdminHandler(_AdminBase):
     @authenticated
     async def get(self) -> None:
         self.authorize()
-        period, user = (
-            self.get_argument("period", "").lower() or DEFAULT_PERIOD,
-            self.get_argument("user", ""),
-        )
+        period = self.get_argument("period", "").lower() or DEFAULT_PERIOD
+        user = self.get_argument("user", "")
         if period not in PERIODS:
             raise HTTPError(400, f"period must be {listing(PERIODS, 'or')}.")
+        await self.runtime.broker.first_list()
+        await self.runtime.ledger.first_read()
         history, trouble = None, None
         try:
             history = await read_history(self.runtime.ledger, PERIODS[period], time.time())
         except LedgerError as error:
             trouble = str(error)
-        await self.runtime.broker.first_list()
         content = self.render_part(
             "admin.html",
             now=self.render_now(),

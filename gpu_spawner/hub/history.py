@@ -4,13 +4,14 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from gpu_spawner.broker.ledger import BRIEF_SECONDS, Ledger
-from gpu_spawner.core.charts import Hours, hours_by
-from gpu_spawner.core.records import HOUR, WEEK, week_start
+from gpu_spawner.broker.ledger import Ledger
+from gpu_spawner.core.hours import Hours, Summary
+from gpu_spawner.core.records import DAY, HOUR, WEEK, week_start
 from gpu_spawner.store import LedgerError
+from gpu_spawner.store.database import Store
 
-# The rest of the page waits this long at most. A report first gives a write `BRIEF_SECONDS`.
-PATIENCE_SECONDS = BRIEF_SECONDS + 2
+PATIENCE_SECONDS = 5
+"""The longest that the rest of the page waits for the charts."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Period:
 PERIODS = {
     "24h": Period("24 hours", 24, HOUR, "hour", 3, "%H:%M"),
     "7d": Period("7 days", 28, 6 * HOUR, "6 hours", 4, "%a %H:%M"),
-    "30d": Period("30 days", 30, 24 * HOUR, "day", 4),
+    "30d": Period("30 days", 30, DAY, "day", 4),
     "13w": Period("3 months", 13, WEEK, "week", 2),
     "52w": Period("1 year", 52, WEEK, "week", 7),
 }
@@ -46,11 +47,11 @@ class History:
     since: str
     """As the usage route takes it."""
     bars: list[Bar]
-    total: Hours
-    by_model: list[tuple[str, Hours]]
-    by_user: list[tuple[str, Hours]]
-    idle_stops: int
-    idle_dry_runs: int
+    summary: Summary
+
+    @property
+    def hours(self) -> Hours:
+        return sum((bar.hours for bar in self.bars), Hours())
 
 
 async def read_history(ledger: Ledger, period: Period, now: float) -> History:
@@ -60,29 +61,22 @@ async def read_history(ledger: Ledger, period: Period, now: float) -> History:
     since = until - period.bars * period.bar_seconds
     try:
         async with asyncio.timeout(PATIENCE_SECONDS):
-            spans, rows = await asyncio.gather(
-                ledger.over_time(since, until, period.bars), ledger.usage("user", since, until)
+            bars, summary = await asyncio.gather(
+                ledger.read(lambda store: _bars(store, period, since, until)),
+                ledger.read(lambda store: store.summary(since, until)),
             )
     except TimeoutError:
         raise LedgerError(f"The ledger did not answer within {PATIENCE_SECONDS} seconds.") from None
-    bars = [
-        Bar(
-            _written("%a %d %b %Y" if period.bar_seconds >= 24 * HOUR else "%a %d %b %H:%M", span.start),
-            _written(period.tick_format, span.start),
-            Hours(span.held, span.used, span.known),
-        )
-        for span in spans
+    return History(period, _written("%Y-%m-%dT%H:%MZ", since), bars, summary)
+
+
+def _bars(store: Store, period: Period, since: float, until: float) -> list[Bar]:
+    form = "%a %d %b %Y" if period.bar_seconds >= DAY else "%a %d %b %H:%M"
+    starts = (since + index * period.bar_seconds for index in range(period.bars))
+    return [
+        Bar(_written(form, start), _written(period.tick_format, start), hours)
+        for start, hours in zip(starts, store.over_time(since, until, period.bars), strict=True)
     ]
-    return History(
-        period=period,
-        since=_written("%Y-%m-%dT%H:%MZ", since),
-        bars=bars,
-        total=sum((bar.hours for bar in bars), Hours()),
-        by_model=hours_by("model", rows),
-        by_user=hours_by("user", rows),
-        idle_stops=sum(row["idle_stops"] for row in rows),
-        idle_dry_runs=sum(row["idle_dry_runs"] for row in rows),
-    )
 
 
 def _written(form: str, moment: float) -> str:

@@ -96,7 +96,7 @@ def _health(broker: Broker, ledger: Ledger) -> Iterator[Metric]:
     yield _labelled("watch_up", "1 while this watch is current.", ["watch"], live)
     if ledger.has_read or not ledger.is_writing:  # or else it has yet to try
         yield _gauge("ledger_writing", "0 from a write that fails until one succeeds.", ledger.is_writing)
-    yield _gauge("ledger_unwritten_records", "Ended grants that are only in memory.", ledger.unwritten)
+    yield _gauge("ledger_unwritten_records", "Ended grants that are not in the ledger yet.", ledger.unwritten)
 
 
 def _line(broker: Broker) -> Iterator[Metric]:

@@ -5,3 +5,8 @@ from gpu_spawner.core.documents import InputError
 
 class LedgerError(InputError):
     """The ledger cannot be read or written. The message has no password."""
+
+
+class NoAnswer(LedgerError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The ledger at {name} does not answer.")

@@ -6,15 +6,17 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from sqlalchemy import Connection, Engine, func, select, update
+from sqlalchemy import Connection, Engine, func, select, true, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import SQLAlchemyError
 
-from gpu_spawner.core.hours import Row, Span
+from gpu_spawner.core.hours import Hours, Row, Summary
 from gpu_spawner.core.records import Holding, Record
 from gpu_spawner.store import LedgerError, sums
 from gpu_spawner.store.location import describe, make_engine
 from gpu_spawner.store.schema import ensure_current, records
+
+_IS_OPEN = records.c.is_open == true()  # a comparison, without which SQLite does not use the index
 
 
 class Store:
@@ -26,14 +28,14 @@ class Store:
     def write(self, current: Collection[Record]) -> None:
         """Closes every open record that is not among these. Writing the same again changes nothing."""
         with self._transaction(is_write=True) as connection:
-            connection.execute(update(records).where(records.c.is_open == True).values(is_open=False))  # noqa: E712
+            connection.execute(update(records).where(_IS_OPEN).values(is_open=False))
             if current:
                 connection.execute(_upsert(connection), list(map(_to_row, current)))
 
     def read(self, only_open: bool = False) -> list[Record]:
         query = select(records).order_by(records.c.started_at)
         if only_open:
-            query = query.where(records.c.is_open == True)  # noqa: E712
+            query = query.where(_IS_OPEN)
         with self._transaction() as connection:
             return [_from_row(row) for row in connection.execute(query).mappings()]
 
@@ -46,11 +48,14 @@ class Store:
         with self._transaction() as connection:
             return sums.usage(connection, by, since, until, users) if since < until else []
 
-    def over_time(self, since: float, until: float, buckets: int) -> list[Span]:
-        if buckets < 1 or until <= since:
-            raise ValueError("there must be at least one span, and `since` must be before `until`")
+    def summary(self, since: float, until: float) -> Summary:
         with self._transaction() as connection:
-            return sums.over_time(connection, since, until, buckets)
+            return sums.summary(connection, since, until)
+
+    def over_time(self, since: float, until: float, spans: int) -> list[Hours]:
+        """The hours in each of that many equal spans."""
+        with self._transaction() as connection:
+            return sums.over_time(connection, since, until, spans)
 
     @cached_property
     def _engine(self) -> Engine:

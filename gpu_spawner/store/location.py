@@ -9,6 +9,7 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, 
 from gpu_spawner.store import LedgerError
 
 FILE_NAME = "gpu-spawner.sqlite"
+SPARE_FILE_NAME = "gpu-spawner-unwritten.sqlite"
 PATIENCE_SECONDS = 10
 # Without these, libpq waits for ever to connect, and for hours on a server that has vanished.
 _LIBPQ = {
@@ -20,13 +21,13 @@ _LIBPQ = {
 _LIBPQ_DRIVERS = ("psycopg2", "psycopg")
 
 
-def beside(hub_db_url: str) -> str | None:
-    """The default ledger of a hub with this `db_url`. None if the hub's database is no file."""
+def folder_of(hub_db_url: str) -> Path | None:
+    """None if the hub's database is no file."""
     url = _parse(hub_db_url)
     if url.get_backend_name() != "sqlite" or url.query.get("mode") == "memory":
         return None
     path = (url.database or "").removeprefix("file:" if "uri" in url.query else "")
-    return None if path in ("", ":memory:") else str(Path(path).absolute().with_name(FILE_NAME))
+    return None if path in ("", ":memory:") else Path(path).absolute().parent
 
 
 def describe(location: str) -> str:

@@ -3,10 +3,8 @@
 import random
 from collections.abc import Mapping, Sequence
 
-from gpu_spawner.core.records import HOUR, WEEK, Holding, Record
+from gpu_spawner.core.records import DAY, HOUR, WEEK, Holding, Record, week_start
 
-_DAY = 24 * HOUR
-_MONDAY_IS_DAY = 4  # of each seven since 1970
 _HOLDINGS = (
     Holding("A100-SXM4-40GB", "exclusive", None, 1, 1),
     Holding("A100-SXM4-40GB", "exclusive", None, 2, 2),
@@ -29,8 +27,8 @@ def made_up_records(
     found: list[Record] = []
     while len(found) < count:
         start = until - chance.uniform(0, weeks * WEEK)
-        is_weekend = (start // _DAY - _MONDAY_IS_DAY) % 7 >= 5
-        if (is_weekend or not 8 <= start % _DAY / HOUR < 18) and chance.random() < 0.75:
+        is_weekend = start - week_start(start) >= 5 * DAY
+        if (is_weekend or not 8 <= start % DAY / HOUR < 18) and chance.random() < 0.75:
             continue
         user, end = chance.choice(names), min(until, start + chance.lognormvariate(1, 0.8) * HOUR)
         holding = chance.choice(holdings)

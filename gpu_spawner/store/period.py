@@ -4,9 +4,9 @@ import re
 from datetime import UTC, datetime
 
 from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.records import HOUR, WEEK
+from gpu_spawner.core.records import DAY, HOUR, WEEK
 
-_SECONDS = {"w": WEEK, "d": 24 * HOUR, "h": HOUR, "m": 60, "s": 1}
+_SECONDS = {"w": WEEK, "d": DAY, "h": HOUR, "m": 60, "s": 1}
 
 
 def read_period(since: str | None, until: str | None, now: float) -> tuple[float, float]:

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_spawner.core.charts import Hours, Segment, axis, hours_by, stack
+from gpu_spawner.core.charts import Segment, axis, stack
+from gpu_spawner.core.hours import Hours
 from gpu_spawner.core.idle import Watch
 from gpu_spawner.core.overview import STATES, Holder, make_overview
 from gpu_spawner.core.pods import Demand
@@ -108,12 +109,8 @@ def test_the_longest_idle_come_first():
 
 
 def test_hours_of_unknown_use_are_not_drawn_as_unused():
-    row = {"user": "a", "gpu_hours": 5, "busy_gpu_hours": 1, "known_gpu_hours": 4}
-    silent = {**row, "busy_gpu_hours": None, "known_gpu_hours": 0}
-    ranked = hours_by("user", [{**row, "user": "b"}, row, silent])
-    assert ranked == [("a", Hours(10, 1, 4)), ("b", Hours(5, 1, 4))]
     expected = [Segment("busy", 0, 5), Segment("idle", 5, 15), Segment("unknown_use", 20, 30)]
-    assert stack(ranked[0][1].parts, 20) == expected
+    assert stack(Hours(held=10, used=1, known=4).parts, 20) == expected
 
 
 @given(st.floats(0, 1e7))

@@ -1,7 +1,8 @@
 """The store, on SQLite and on a real PostgreSQL."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import astuple, replace
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -9,11 +10,11 @@ from alembic.migration import MigrationContext
 from jupyterhub import orm
 from sqlalchemy import inspect
 
-from gpu_spawner.core.hours import Span
+from gpu_spawner.core.hours import Hours
 from gpu_spawner.core.records import HOUR, WEEK
 from gpu_spawner.store import LedgerError, schema
 from gpu_spawner.store.database import Store
-from gpu_spawner.store.location import beside, describe, make_engine
+from gpu_spawner.store.location import describe, folder_of, make_engine
 from gpu_spawner.store.made_up import made_up_records
 from tests.support.records import MONDAY, SHARED_T4, at, record
 
@@ -94,6 +95,16 @@ def test_usage_is_clipped(store):
     assert store.usage("user", at(5), at(5)) == []
 
 
+def test_the_summary_ranks_users_and_models(store):
+    def rounded(ranking):
+        return [(name, *(round(figure, 6) for figure in astuple(hours))) for name, hours in ranking]
+
+    found = store.summary(0, at(11))
+    assert rounded(found.by_user) == [("ada", 20, 2, 10), ("cy", 2, 0, 2), ("bob", 1.75, 0, 0)]
+    assert rounded(found.by_model) == [("A100", 22, 2, 12), ("T4", 1.75, 0, 0)]
+    assert (found.idle_stops, found.idle_dry_runs, store.summary(at(6), at(11)).idle_dry_runs) == (1, 1, 0)
+
+
 def test_busy_hours_never_exceed_held_ones(store):
     store.write([record("dee", 50, 51, known=2, busy=2), record("eve", 50.5, 50.5)])
     rows = store.usage("user", at(50), at(60))
@@ -102,14 +113,14 @@ def test_busy_hours_never_exceed_held_ones(store):
 
 def test_over_time_agrees_with_a_report_for_each_span(store):
     assert store.over_time(at(2), at(11), 3) == [
-        Span(at(2), 6.25, 0.6, 3),
-        Span(at(5), 6.75, 0.6, 3),
-        Span(at(8), 6.75, 0.4, 4),
+        Hours(6.25, 0.6, 3),
+        Hours(6.75, 0.6, 3),
+        Hours(6.75, 0.4, 4),
     ]
     store.write(made_up_records({"ada": [], "bob": ["ml"]}, until=MONDAY, weeks=1))
-    width = (WEEK - 30 * HOUR) / 17
-    for span in store.over_time(MONDAY - WEEK + 10 * HOUR, MONDAY - 20 * HOUR, 17):
-        rows = store.usage("model", span.start, span.start + width)
+    since, width = MONDAY - WEEK + 10 * HOUR, (WEEK - 30 * HOUR) / 17
+    for index, span in enumerate(store.over_time(since, since + 17 * width, 17)):
+        rows = store.usage("model", since + index * width, since + (index + 1) * width)
         expected = [
             sum(row[key] or 0 for row in rows) for key in ("gpu_hours", "busy_gpu_hours", "known_gpu_hours")
         ]
@@ -173,10 +184,10 @@ def test_errors_have_no_password(postgres):
 @pytest.mark.parametrize(
     ("hub_db_url", "expected"),
     [
-        ("sqlite:////srv/hub/jupyterhub.sqlite", "/srv/hub/gpu-spawner.sqlite"),
-        ("/srv/hub/plain.db", "/srv/hub/gpu-spawner.sqlite"),
-        ("sqlite:///file:/srv/hub/a.db?uri=true", "/srv/hub/gpu-spawner.sqlite"),
-        ("sqlite:///data/jupyterhub.sqlite", "{}/data/gpu-spawner.sqlite"),
+        ("sqlite:////srv/hub/jupyterhub.sqlite", "/srv/hub"),
+        ("/srv/hub/plain.db", "/srv/hub"),
+        ("sqlite:///file:/srv/hub/a.db?uri=true", "/srv/hub"),
+        ("sqlite:///data/jupyterhub.sqlite", "{}/data"),
         ("sqlite://", None),
         ("sqlite:///:memory:", None),
         ("postgresql+psycopg2://hub@db/hub", None),
@@ -185,4 +196,4 @@ def test_errors_have_no_password(postgres):
 )
 def test_the_default_is_beside_the_hubs_file(hub_db_url, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert beside(hub_db_url) == (expected and expected.format(tmp_path))
+    assert folder_of(hub_db_url) == (expected and Path(expected.format(tmp_path)))

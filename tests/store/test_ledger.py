@@ -6,15 +6,18 @@ import logging
 import signal
 import threading
 import time
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from sqlalchemy import event
 
 from gpu_spawner.broker import ledger as ledger_module
+from gpu_spawner.broker import writer
 from gpu_spawner.broker.broker import Broker
 from gpu_spawner.broker.ledger import Ledger
+from gpu_spawner.broker.threads import THREAD_NAME
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.records import Holding
 from gpu_spawner.kube import informer
@@ -26,10 +29,14 @@ from gpu_spawner.store.database import Store
 from tests.broker.test_broker import LOG, connected, until
 from tests.support.nodes import GPU, a100, t4
 
+SPARE = Path("spare.sqlite")
+
 
 @pytest.fixture(autouse=True)
-def _quick(monkeypatch, caplog):
-    monkeypatch.setattr(ledger_module, "RETRY_SECONDS", 0.05)
+def _quick(monkeypatch, caplog, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(writer, "RETRY_SECONDS", 0.05)
+    monkeypatch.setattr(writer, "BRIEF_SECONDS", 60)  # so that a busy machine finishes the last write too
     caplog.set_level(logging.INFO)
 
 
@@ -44,7 +51,7 @@ def store(tmp_path):
 async def running(cluster, store):
     async with connected(cluster) as apis:
         broker = Broker(GpuConfig(), apis, HUB_NAMESPACE, LOG)
-        ledger = Ledger(store, broker, LOG)
+        ledger = Ledger(store, SPARE, broker, LOG)
         await until(lambda: broker.is_watching_servers)
         yield ledger, broker
     await asyncio.wait(ledger._tasks)
@@ -65,6 +72,13 @@ def server(cluster, user, node="a100", groups=(), **spec):
 
 def states(store):
     return {record.user: record.is_open for record in store.read()}
+
+
+def spared():
+    try:
+        return states(Store(str(SPARE), is_owner=False))
+    except LedgerError:  # it has yet to be written
+        return {}
 
 
 def of(store, user):
@@ -89,8 +103,8 @@ def test_a_record_runs_from_when_the_pod_gets_a_node_until_it_goes(cluster, stor
                 f"{pod}/binding", {"metadata": {"name": "jupyter-ada"}, "target": {"name": "t4"}}
             )
             await until(lambda: states(store) == {"ada": True})
-            for known, busy in ((10, 4), (5, 99), (1, -1), (0, 0), (-1, 0), (float("nan"), 1)):
-                ledger.add_activity("ada", known, busy)
+            for seconds, utilization in ((10, 0.4), (5, 1), (1, 0)):
+                ledger.add_activity("ada", seconds, utilization)
             ledger.add_activity("nobody", 1, 1)
             ledger.mark_idle("nobody", dry_run=False)
             ledger.mark_idle("ada", dry_run=False)
@@ -103,7 +117,7 @@ def test_a_record_runs_from_when_the_pod_gets_a_node_until_it_goes(cluster, stor
             assert (record.groups, record.holding) == (("ml",), Holding("T4", "shared", None, 1, 0.25))
             assert (record.known_seconds, record.busy_seconds, record.idle_dry_run_at) == (16, 9, None)
             assert ledger.hours_this_week("ada") == pytest.approx(record.hours(0, time.time()))
-            (span,) = await ledger.over_time(0, time.time(), 1)
+            (span,) = await ledger.read(lambda store: store.over_time(0, time.time(), 1))
             assert span.held == pytest.approx(record.hours(0, time.time()), abs=1e-5)
 
     asyncio.run(check())
@@ -118,7 +132,7 @@ def test_a_new_hub_continues_what_runs_and_ends_what_went_when_it_was_last_seen(
         server(cluster, "stays")
         async with running(cluster, store) as (ledger, _):
             await until(lambda: len(states(store)) == 2)
-            ledger.add_activity("stays", 10, 1)
+            ledger.add_activity("stays", 10, 0.1)
             ledger.mark_idle("stays", dry_run=True)
         before = {user: of(store, user) for user in ("gone", "stays")}
         cluster.api.delete(gone)
@@ -128,7 +142,7 @@ def test_a_new_hub_continues_what_runs_and_ends_what_went_when_it_was_last_seen(
         scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": placed.isoformat()}
         cluster.api.patch(f"{late}/status", {"status": {"conditions": [scheduled]}})
         async with running(cluster, store) as (ledger, _):
-            ledger.add_activity("stays", 5, 2)
+            ledger.add_activity("stays", 5, 0.4)
             await until(lambda: states(store) == {"gone": False, "stays": True, "late": True})
             await until(lambda: of(store, "late").holding.cards == 0.5)
         stays = of(store, "stays")
@@ -142,13 +156,17 @@ def test_a_new_hub_continues_what_runs_and_ends_what_went_when_it_was_last_seen(
     asyncio.run(check())
 
 
-def test_a_node_that_is_seen_after_its_pod_still_tells_the_fraction(cluster, store):
+def test_gpus_that_are_seen_after_their_pod_still_tell_the_fraction(cluster, store):
     async def check():
-        server(cluster, "ada", "t4")
-        async with running(cluster, store):
+        cluster.add(objects.node("t4"))
+        async with running(cluster, store) as (_, broker):
+            await until(lambda: bool(broker.nodes))
+            server(cluster, "ada", "t4")
             await until(lambda: states(store) == {"ada": True})
             assert of(store, "ada").holding == Holding("unknown", "exclusive", None, 1, 1)
-            cluster.add(t4(replicas=4))
+            ready = t4(replicas=4)
+            cluster.api.patch("/api/v1/nodes/t4", {"metadata": ready["metadata"]})
+            cluster.api.patch("/api/v1/nodes/t4/status", {"status": ready["status"]})
             await until(lambda: of(store, "ada").holding == Holding("T4", "shared", None, 1, 0.25))
 
     asyncio.run(check())
@@ -169,7 +187,7 @@ def test_an_outage_of_the_api_server_closes_nothing(cluster, store, monkeypatch)
                 await until(lambda: not broker.is_watching_servers)
             assert states(store) == {"ada": True}
             async with connected(cluster) as apis:  # nor does a hub that starts during one
-                ledger = Ledger(store, Broker(GpuConfig(), apis, HUB_NAMESPACE, LOG), LOG)
+                ledger = Ledger(store, SPARE, Broker(GpuConfig(), apis, HUB_NAMESPACE, LOG), LOG)
                 await until(lambda: ledger.has_read)
                 await ledger.usage("user", 0, time.time())
                 assert states(store) == {"ada": True}
@@ -194,7 +212,7 @@ async def come_and_go(cluster, ledger, groups=()):
 
 
 async def catches_up(ledger, store, caplog):
-    await until(lambda: ledger.is_writing and not ledger.unwritten)
+    await until(lambda: ledger.is_writing and not ledger.unwritten and not SPARE.exists())
     assert states(store) == {"brief": False}
     assert caplog.text.count("cannot write its ledger") == caplog.text.count("writes its ledger again") == 1
 
@@ -239,6 +257,52 @@ def test_a_database_that_is_down_from_the_start_is_written_later(cluster, postgr
     assert postgres.password not in caplog.text
 
 
+def test_hubs_that_exit_while_the_database_is_down_lose_and_double_nothing(cluster, postgres, monkeypatch):
+    async def check():
+        cluster.add(a100())
+        store = Store(postgres.new_database())
+        store.write([])
+        server(cluster, "stays")
+        gone = server(cluster, "gone")
+        with ExitStack() as outage:
+            async with running(cluster, store) as (ledger, _):
+                await until(lambda: len(states(store)) == 2)
+                ledger.add_activity("stays", 10, 1)
+                ledger.mark_idle("stays", dry_run=True)
+                await until(lambda: of(store, "stays").known_seconds == 10)
+                outage.enter_context(postgres.stopped())
+                ledger.add_activity("stays", 5, 0)
+                await come_and_go(cluster, ledger)
+            with monkeypatch.context() as only_at_exit:
+                only_at_exit.setattr(writer, "RETRY_SECONDS", 600)
+                async with running(cluster, store) as (ledger, _):
+                    deleted = time.time()
+                    cluster.api.delete(gone)
+                    await until(lambda: ledger.unwritten == 1)
+        async with running(cluster, store) as (ledger, _):
+            ledger.add_activity("stays", 1, 1)
+            await until(lambda: not SPARE.exists())
+            ended = of(store, "brief").hours(0, time.time())
+            assert ledger.hours_this_week("brief") == pytest.approx(ended)
+        assert states(store) == {"stays": True, "gone": False, "brief": False}
+        assert of(store, "gone").ended_at >= deleted
+        assert (of(store, "stays").known_seconds, of(store, "stays").busy_seconds) == (16, 11)
+
+    asyncio.run(check())
+
+
+def test_a_damaged_spare_file_is_reported_and_left_alone(cluster, store, caplog):
+    async def check():
+        server(cluster, "ada")
+        async with running(cluster, store):
+            await until(lambda: states(store) == {"ada": True})
+
+    SPARE.write_text("This is no database.")
+    asyncio.run(check())
+    assert "cannot read the records that an earlier hub left" in caplog.text
+    assert SPARE.read_text() == "This is no database."
+
+
 def test_a_database_that_hangs_holds_up_only_a_few_threads(cluster, postgres, caplog, monkeypatch):
     async def check():
         cluster.add(a100())
@@ -247,12 +311,14 @@ def test_a_database_that_hangs_holds_up_only_a_few_threads(cluster, postgres, ca
             await until(lambda: ledger.has_read)
             await ledger.usage("user", 0, time.time())
             with postgres.frozen(), monkeypatch.context() as impatient:
-                impatient.setattr(ledger_module, "HUNG_SECONDS", 0.2)
+                impatient.setattr(writer, "HUNG_SECONDS", 0.2)
+                impatient.setattr(ledger_module, "READ_SECONDS", 0.2)
                 await come_and_go(cluster, ledger)
                 reports = (ledger.usage("user", 0, time.time()) for _ in range(20))
                 for outcome in await asyncio.gather(*reports, return_exceptions=True):
                     assert "does not answer" in str(outcome)
-                assert sum(each.name == "gpu-spawner-ledger" for each in threading.enumerate()) == 3
+                await until(lambda: spared() == {"brief": False})
+                await until(lambda: [each.name for each in threading.enumerate()].count(THREAD_NAME) == 3)
             await catches_up(ledger, store, caplog)
             assert len(await ledger.usage("user", 0, time.time())) == 1
 

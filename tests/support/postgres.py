@@ -67,6 +67,14 @@ class Postgres:
         self._processes.stop(self._process)
 
     @contextmanager
+    def stopped(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
     def frozen(self):
         """It accepts connections, and says nothing."""
         server = psutil.Process(self._process.popen.pid)

@@ -19,9 +19,10 @@
     const focused = document.activeElement;
     for (const part of fresh.querySelectorAll("[data-live]")) {
       const shown = byId(part.id);
-      // Nor is a name taken from under someone who is copying it.
+      // A name is not taken from someone who is copying it, nor a button from under a click.
       const isSelected = !getSelection().isCollapsed && getSelection().containsNode(shown, true);
-      if (shown.innerHTML !== part.innerHTML && !isSelected) shown.replaceChildren(...part.childNodes);
+      const isInUse = isSelected || shown.matches(":active");
+      if (shown.innerHTML !== part.innerHTML && !isInUse) shown.replaceChildren(...part.childNodes);
     }
     if (!focused.isConnected) (byId(focused.id) ?? byId("gpu-servers-heading")).focus({ preventScroll: true });
   }
