@@ -52,6 +52,18 @@ def test_nothing_is_stopped_unless_configured_and_a_late_need_gets_the_whole_war
     assert minutes(may_stop=lambda minute: minute in range(200, 205) or minute >= 400) == (400, 410)
 
 
+def test_a_watch_tells_what_keeps_an_idle_server():
+    def after(before, now, may_stop=True, **changes):
+        return advance(before, IDLE.model_copy(update=changes), now, settings, lambda: may_stop)
+
+    settings = parse_config({"idle": {"stop_after": "10m", "warn_before": "9m"}}).idle
+    running = after(None, 0, is_running=True)
+    kept = after(running, 30, keep=True)
+    assert (running.is_running, kept.is_running, kept.ran_at, kept.kept_at) == (True, False, 0, 30)
+    assert [after(kept, now, may_stop=False).is_spared for now in (89, 90)] == [False, True]
+    assert [after(kept, now).seconds_left for now in (89, 90)] == [None, 540]
+
+
 def test_the_warning_fits_within_stop_after():
     assert parse_config({"idle": {"stop_after": "4s"}}).idle.warning_seconds == 2
     with pytest.raises(ConfigError, match="warn_before is longer than stop_after"):

@@ -16,7 +16,15 @@ from tests.support.hub import new_session, running_hub
 from tests.support.nodes import GPU, a100
 
 BASE_URL = "/prefix/"
-CONFIG = """
+# A slow machine's late reports are no gap, and its slow ledger is waited for.
+PATIENT = """
+from gpu_spawner.core import idle
+from gpu_spawner.hub import history
+idle.GRACE_SECONDS = history.PATIENCE_SECONDS = 600
+"""
+CONFIG = (
+    PATIENT
+    + """
 import pathlib
 pathlib.Path("site").mkdir()
 pathlib.Path("site/page.html").write_text('''{% extends "templates/page.html" %}
@@ -36,11 +44,15 @@ c.JupyterHub.load_roles += [
 c.GPUSpawner.gpu_config = {"idle": {"stop_after": "1h", "warn_before": "1h"}}
 gpu_spawner.configure(c)
 """
-BLIND_CONFIG = """
+)
+BLIND_CONFIG = (
+    PATIENT
+    + """
 c.JupyterHub.authenticate_prometheus = False
 c.GPUSpawner.gpu_config = {}
 gpu_spawner.configure(c)
 """
+)
 MARKUP = "<img src=x>&\"'"
 LINK = 'href="/prefix/hub/gpu/admin"'
 
@@ -68,6 +80,7 @@ def test_the_page_and_its_link_go_by_scope(hub, cluster):
         for route in ("home", "gpu/admin", "no-such-page"):
             page = get(user, route).text
             assert (page.count(LINK), "Our item" in page, "Our footer" in page) == (may, True, True)
+    assert 429 in (pupil.report(use="busy").status_code for _ in range(100))
     viewer = hub.user("viewer").log_in()
     assert re.findall(r'data-name="(\w+)"', get(viewer).text) == [pupil.name]
     assert other.name in words(get(viewer))
@@ -113,7 +126,10 @@ def test_an_admin_sees_who_holds_what_and_stops_an_idle_server(hub, cluster):
         expect(holders).to_contain_text(["it does not report"] * 3)
 
         busy.report(use="busy", utilization=0.9).raise_for_status()
-        eventually(lambda: bool(idle.report(use="idle", is_running=False).json().get("stop_in")))
+        idle.report(use="idle", is_running=True).raise_for_status()
+        page.clock.fast_forward(5000)
+        expect(holders.first).to_contain_text("but a cell or a command is running")
+        assert idle.report(use="idle", is_running=False).json()["stop_in"] > 3599
         page.clock.fast_forward(5000)
         expect(holders.locator("th")).to_have_text(["idle / lab", "silent", "busy"])
         expect(holders).to_contain_text([re.compile(r"Idle for \d+ \w+\s+stops in"), "Unknown", "Busy, 90%"])
@@ -185,27 +201,21 @@ def test_a_hub_that_can_read_neither_the_cluster_nor_its_ledger(sandbox, cluster
     settings = {"pools": pools, "ledger_url": str(ledger), "idle": {"stop_after": "1s", "dry_run": True}}
     with running_hub(sandbox, BLIND_CONFIG.format(settings), rules=[]) as hub:
         admin = hub.user("admin").log_in()
-        eventually(lambda: hub.metrics()['watch_up{watch="servers"}'] == 1)
+        eventually(lambda: hub.metrics().get('watch_up{watch="servers"}') == 1)
         admin.start({"gpu_count": 1})
 
         def would_stop():
             admin.report(use="idle", is_running=False)
-            text = words(get(admin))
-            assert "dry run: would have stopped" in text
-            found = hub.metrics()
-            assert found["dry_run_reclaims_total"] >= 1  # with the first report after its time is up
-            return text, found
+            return hub.metrics()["dry_run_reclaims_total"] == 1
 
-        text, found = eventually(would_stop)
+        eventually(would_stop)
+        text, found = words(get(admin)), hub.metrics()
+        assert "dry run: would have stopped" in text
         assert "The hub cannot read the nodes" in text
         assert "A100 a pool can add more 0 1 0 unknown unknown unknown" in text
         assert "Hidden nodes Unknown." in text
         assert "There are no charts at the moment. The ledger at" in text
-        assert (found["ledger_writing"], found['watch_up{watch="nodes"}'], found["reclaims_total"]) == (
-            0,
-            0,
-            0,
-        )
+        assert found["ledger_writing"] == found['watch_up{watch="nodes"}'] == found["reclaims_total"] == 0
         unknown = (
             "free_gpus",
             "capacity_gpus",

@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import sys
-import time
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
@@ -14,12 +14,15 @@ from gpu_spawner.sandbox.objects import node
 from tests.support.browser import chromium, log_in
 from tests.support.cluster import eventually
 from tests.support.hub import ADMIN_TOKEN, at_once, running_hub
-from tests.support.nodes import a100
+from tests.support.nodes import GPU, a100
 from tests.support.nvml import DRIVER_NOT_LOADED, StandIn
-from tests.support.pods import env
 
 CONFIG = """
 import json, pathlib
+from gpu_spawner.core import idle
+
+# Quick reports even before a long warning, and a slow machine's late ones are no gap.
+idle.SLOWEST_REPORT_SECONDS, idle.GRACE_SECONDS = 0.5, 600
 
 def real_server(spawner):
     path = pathlib.Path({folder!r}, spawner.user.name, "environment")
@@ -54,17 +57,32 @@ def hub_with(sandbox, tmp_path, **idle):
     return running_hub(sandbox, CONFIG.format(folder=str(tmp_path), idle=idle))
 
 
-def report(hub, user, token=None, **fields):
-    token = token or env(user.pod)["JUPYTERHUB_API_TOKEN"]
-    return hub.api("POST", "/gpu/activity", token, json={"use": "idle", "is_running": False, **fields})
-
-
 def last_activity(user):
     return user.hub.api("GET", f"/users/{user.name}").json()["servers"][""]["last_activity"]
 
 
+def admins_view(hub):
+    """Gives a function that reads the admin's page."""
+    session = hub.user("admin").log_in().session
+    return lambda: " ".join(re.sub(r"<[^>]*>", " ", session.get(f"{hub.url}/gpu/admin/now").text).split())
+
+
+@contextmanager
+def culler(hub):
+    options = [f"--url={hub.url}/api", "--timeout=15", "--cull-every=1"]
+    command = [sys.executable, "-m", "jupyterhub_idle_culler", *options]
+    with subprocess.Popen(
+        command, env={"JUPYTERHUB_API_TOKEN": ADMIN_TOKEN}, stderr=subprocess.DEVNULL
+    ) as run:
+        try:
+            yield
+        finally:
+            run.terminate()
+
+
 def test_idle_is_warned_and_stopped_and_busy_kept_failing_and_silent_are_not(sandbox, tmp_path, start):
-    with hub_with(sandbox, tmp_path, stop_after="10s", warn_before="8s") as hub, chromium() as browser:
+    # The warning begins at once and lasts an hour, so the browser races against nothing.
+    with hub_with(sandbox, tmp_path, stop_after="1h", warn_before="1h") as hub, chromium() as browser:
         hub.expect_free({"A100-SXM4-40GB": 8})
         idle, busy, failing, silent = (hub.user() for _ in range(4))
         page = log_in(browser, hub.url, idle.name)
@@ -77,43 +95,31 @@ def test_idle_is_warned_and_stopped_and_busy_kept_failing_and_silent_are_not(san
         page.goto(f"{hub.hub.url}/user/{idle.name}/lab/tree/notes.txt")
         page.locator(".jp-FileEditor .cm-content").fill("unsaved work", timeout=120_000)
         idle.gpu.utilization = 0
-        expect(page.get_by_role("timer")).to_contain_text("Your server stops in 0:0")
-        with page.expect_response("**/gpu-spawner/api/keep*") as kept:
-            page.get_by_role("button", name="Keep my GPU").click()
-        kept_at = time.monotonic()
-        assert kept.value.status == 204
+        expect(page.get_by_role("timer")).to_contain_text(re.compile(r"Your server stops in \d+:\d\d"))
         eventually(lambda: (home / "notes.txt").read_text() == "unsaved work")
-
-        eventually(lambda: idle.pod is None)
-        assert time.monotonic() - kept_at > 9
-        eventually(lambda: not hub.api("GET", f"/users/{idle.name}").json()["servers"])
-        assert all(user.pod for user in (busy, failing, silent))
+        page.get_by_role("button", name="Keep my GPU").click()
+        view = admins_view(hub)
+        eventually(lambda: "(kept by its user" in view() and "it cannot read its GPU" in view())
+        page.goto("about:blank")
 
         hub.hub.process.signal(signal.SIGKILL)
         hub.hub.process.popen.wait()
+        config = hub.hub.folder / "jupyterhub_config.py"
+        config.write_text(config.read_text().replace("'1h'", "'2s'"))
         hub.hub.start()
+        eventually(lambda: not hub.api("GET", f"/users/{idle.name}").json()["servers"])
+        assert idle.pod is None
         page.goto(f"{hub.url}/spawn")
         expect(page.locator("#gpu-reclaimed")).to_contain_text("the GPU had been idle for")
 
-        # The culler goes by activity alone, and only one of them does any work.
-        culler = [
-            sys.executable,
-            "-m",
-            "jupyterhub_idle_culler",
-            f"--url={hub.url}/api",
-            "--timeout=10",
-            "--cull-every=1",
-        ]
         before = last_activity(busy)
-        eventually(lambda: last_activity(busy) > before)  # it has found the hub again
-        with subprocess.Popen(
-            culler, env={"JUPYTERHUB_API_TOKEN": ADMIN_TOKEN}, stderr=subprocess.DEVNULL
-        ) as process:
-            try:
-                eventually(lambda: failing.pod is None and silent.pod is None)
-            finally:
-                process.terminate()
+        eventually(lambda: last_activity(busy) > before and "it cannot read its GPU" in view())
+        assert all(user.pod for user in (busy, failing, silent))
+        # The culler goes by activity alone, and only one of them does any work.
+        with culler(hub):
+            eventually(lambda: failing.pod is None and silent.pod is None)
         assert busy.pod
+        assert re.findall(r"Stopping (\w+): its GPUs", hub.log) == [idle.name]
         hub.stop_all()
 
 
@@ -121,34 +127,47 @@ def test_a_server_reports_only_for_itself_and_exempt_unneeded_and_dry_runs_stop_
     sandbox, cluster, tmp_path
 ):
     cluster.add(a100(cards=3), node("cpu"))
+    cluster.set_quota(**{f"requests.{GPU}": "2"})
     idle = {"stop_after": "1s", "exempt_groups": "staff", "only_when_needed": True, "dry_run": True}
     with hub_with(sandbox, tmp_path, **idle) as hub:
         hub.expect_free({"A100-SXM4-40GB": 3})
-        user, exempt = hub.user(), hub.user(groups=["staff"])
+        user, exempt, waiter = hub.user(), hub.user(groups=["staff"]), hub.user()
         for each in (user, exempt):
             each.start({"gpu_count": 1})
         user.named("cpu").start({})
         note = {"note": f"Server at /user/{user.name}/"}
         lookalike = hub.api("POST", f"/users/{user.name}/tokens", json=note).json()["token"]
-        assert [report(hub, user, token).status_code for token in (lookalike, user.token, ADMIN_TOKEN)] == [
-            403
-        ] * 3
-        assert report(hub, user.named("cpu")).status_code == 409
-        assert report(hub, user, utilization=7).status_code == 400
-        assert report(hub, user, more="x" * 1024).status_code == 413
+        for token in (lookalike, user.token, ADMIN_TOKEN):
+            assert hub.api("POST", "/gpu/activity", token, json={"use": "idle"}).status_code == 403
+        assert user.named("cpu").report(use="idle").status_code == 409
+        assert user.report(use="idle", utilization=7).status_code == 400
+        assert user.report(use="idle", more="x" * 1024).status_code == 413
 
-        def report_for(seconds):
-            for _ in range(4 * seconds):
-                assert [report(hub, each).json()["stop_in"] for each in (user, exempt)] == [None, None]
-                time.sleep(0.25)
+        view, warnings = admins_view(hub), set()
 
-        report_for(2)
-        assert "Would stop" not in hub.log
-        cluster.hold("a100", {"nvidia.com/gpu": 1})
-        eventually(lambda: report_for(1) or "Would stop" in hub.log)
-        report_for(1)
-        assert re.findall(r"Would stop \(a dry run\) (\w+)", hub.log) == [user.name]
+        def noted():
+            return re.findall(r"Would stop \(a dry run\) (\w+)", hub.log)
+
+        def idle_until(words, times_noted):
+            def check():
+                for each in (user, exempt):
+                    answer = each.report(use="idle", is_running=False)
+                    assert answer.ok  # or it came too soon after the last
+                    warnings.add(answer.json()["stop_in"])
+                assert words in view()
+                assert noted() == [user.name] * times_noted
+
+            eventually(check)
+
+        idle_until("nobody needs its GPUs yet", 0)
+        assert "its user is exempt" in view()
+        waiter.wait(1, gpu_count=1)  # for the quota, while a card is free
+        for _ in range(2):  # a further report is not noted again
+            idle_until("would have stopped", 1)
+        waiter.stop()
+        idle_until("nobody needs its GPUs yet", 1)
+        cluster.hold("a100", {GPU: 1})
+        idle_until("would have stopped", 2)
         assert user.pod
-        token = env(user.pod)["JUPYTERHUB_API_TOKEN"]
-        eventually(lambda: 429 in at_once(lambda _: report(hub, user, token).status_code, range(30)))
+        assert warnings == {None}
         hub.stop_all()

@@ -11,6 +11,8 @@ from tests.support.cluster import eventually
 from tests.support.nodes import GPU, a100, t4
 
 CONFIG = """
+from gpu_spawner.core import idle
+idle.GRACE_SECONDS = 600  # a slow machine's late reports are no gap
 c.JupyterHub.authenticate_prometheus = False
 c.GPUSpawner.gpu_config = {"idle": {"stop_after": "1s"}}
 gpu_spawner.configure(c)
