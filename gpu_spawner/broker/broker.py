@@ -53,7 +53,8 @@ class Broker:
         self.server_listeners: list[Callable[[str, Server | None], None]] = []
         """Each is given a pod's uid, and what it is now."""
         self._node_changes = 0
-        self._published: Fleet | None = None
+        self._fleet: Fleet | None = None
+        self._fleet_made_at: int | None = None
         self._former_nodes: dict[object, Node] = {}
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
@@ -112,9 +113,12 @@ class Broker:
 
     @property
     def nodes(self) -> Fleet | None:
-        if self._published is None and self._nodes.has_listed:
-            self._published = Fleet(self._devices.add_to(self._nodes.records.values()))
-        return self._published
+        if self._fleet_made_at != self._node_changes and self._nodes.has_listed:
+            self._fleet_made_at = self._node_changes
+            # Our own ResourceClaims seldom change a node, and the old fleet has all that was worked out.
+            if (fleet := Fleet(self._devices.add_to(self._nodes.records.values()))) != self._fleet:
+                self._fleet = fleet
+        return self._fleet
 
     @property
     def has_counted_servers(self) -> bool:
@@ -213,7 +217,6 @@ class Broker:
         self._nodes_changed()
 
     def _nodes_changed(self) -> None:
-        self._published = None
         self._node_changes += 1
         self._note_change()
 

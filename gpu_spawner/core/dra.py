@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.discovery import Gpu, Supply, declared_gpu
@@ -22,6 +22,7 @@ DRIVER = "gpu.nvidia.com"
 
 DeviceKey = tuple[str, str]
 """Its pool, and its name."""
+Holder = Literal["us", "others"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,15 @@ class Slice:
     generation: int
     node: str
     devices: tuple[Device, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """What a ResourceClaim holds."""
+
+    devices: frozenset[DeviceKey]
+    is_ours: bool
+    """Then its pod is counted, like that of any other grant."""
 
 
 def has_slices(objects: Iterable[tuple[str, Mapping[str, Any]]]) -> bool:
@@ -86,45 +96,47 @@ def _read_device(device: Mapping[str, Any]) -> Device | None:
     return Device(str(device["name"]), gpu, not is_tainted and not (card and kind == "mig"), card)
 
 
-def read_allocation(manifest: Mapping[str, Any]) -> frozenset[DeviceKey] | None:
-    """What someone else's ResourceClaim holds. Ours are counted by their pods, like any other grant."""
-    if GPU_LABEL in (manifest["metadata"].get("labels") or {}):
-        return None
+def read_allocation(manifest: Mapping[str, Any]) -> Allocation | None:
     results = (((manifest.get("status") or {}).get("allocation") or {}).get("devices") or {}).get("results")
     held = (each for each in results or () if each["driver"] == DRIVER and not each.get("adminAccess"))
-    return frozenset((each["pool"], each["device"]) for each in held) or None
+    devices = frozenset((each["pool"], each["device"]) for each in held)
+    return Allocation(devices, GPU_LABEL in (manifest["metadata"].get("labels") or {})) if devices else None
 
 
-def publish(
-    nodes: Iterable[Node], slices: Iterable[Slice], allocations: Iterable[frozenset[DeviceKey]]
-) -> list[Node]:
+def publish(nodes: Iterable[Node], slices: Iterable[Slice], allocations: Iterable[Allocation]) -> list[Node]:
     """The nodes, with their devices. What others' claims hold is taken out of `allocatable`."""
     pools: dict[str, list[Slice]] = {}
     for each in slices:
         pools.setdefault(each.pool, []).append(each)
-    held = frozenset[DeviceKey]().union(*allocations)
-    by_node: dict[str, list[tuple[Device, bool]]] = {}
+    holders: dict[DeviceKey, Holder] = {
+        key: "us" if each.is_ours else "others" for each in allocations for key in each.devices
+    }
+    by_node: dict[str, list[tuple[Device, Holder | None]]] = {}
     for pool, parts in pools.items():
         newest = max(part.generation for part in parts)
         found = {(part.node, d.name): d for part in parts if part.generation == newest for d in part.devices}
-        cut = {device.card for device in found.values() if (pool, device.name) in held} - {None}
+        cut = {device.card for device in found.values() if holders.get((pool, device.name)) == "others"}
         for (node, name), device in found.items():
-            by_node.setdefault(node, []).append((device, (pool, name) in held or device.card in cut))
+            holder = "others" if device.card and device.card in cut else holders.get((pool, name))
+            by_node.setdefault(node, []).append((device, holder))
     return [_with_devices(node, by_node[node.name]) if node.name in by_node else node for node in nodes]
 
 
-def _with_devices(node: Node, devices: Sequence[tuple[Device, bool]]) -> Node:
+def _with_devices(node: Node, devices: Sequence[tuple[Device, Holder | None]]) -> Node:
     units = Counter(device.gpu for device, _ in devices if device.is_offered)
-    held = Counter(device.gpu for device, is_held in devices if device.is_offered and is_held)
     allocatable = dict(node.allocatable)
     if any(supply.gpu.vendor == "NVIDIA" for supply in node.supplies):
         # The same cards twice, and neither side sees what the other hands out. The plugin's count is kept.
-        for gpu, count in held.items():
-            name = f"nvidia.com/mig-{gpu.mig_profile}"
+        for device in (device for device, holder in devices if device.is_offered and holder):
+            name = f"nvidia.com/mig-{device.gpu.mig_profile}"
             name = name if name in allocatable else "nvidia.com/gpu"
-            allocatable[name] = allocatable.get(name, 0) - count
+            allocatable[name] = allocatable.get(name, 0) - 1
         return replace(node, allocatable=allocatable, also_published=frozenset(gpu.resource for gpu in units))
-    allocatable |= {gpu.resource: count - held[gpu] for gpu, count in units.items()}
+    # Our pod is subtracted later, so its device stays in, even if that has been tainted since.
+    ours_or_free = Counter(
+        device.gpu for device, holder in devices if holder == "us" or (device.is_offered and not holder)
+    )
+    allocatable |= {gpu.resource: ours_or_free[gpu] for gpu in units}
     supplies = node.supplies + tuple(Supply(gpu, count, ()) for gpu, count in units.items())
     trouble = node.ailment or (None if supplies else "has no healthy GPU")
     return replace(

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.dra import DeviceKey, Slice, publish, read_allocation, read_slice
+from gpu_spawner.core.dra import Allocation, Slice, publish, read_allocation, read_slice
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Pod, read_pod
 from gpu_spawner.core.snapshot import Coverage, Snapshot
@@ -38,7 +38,7 @@ def read_snapshot(
     nodes: dict[str, Node] = {}
     pods: dict[object, Pod | None] = {}
     slices: dict[str, Slice | None] = {}
-    allocations: list[frozenset[DeviceKey] | None] = []
+    allocations: list[Allocation | None] = []
     classes: list[PriorityClass] = []
     for position, (kind, manifest) in enumerate(objects, 1):
         name = f"number {position}"

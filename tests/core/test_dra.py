@@ -1,8 +1,10 @@
 import pytest
 
 from gpu_spawner.core.dra_claims import claim_for
+from gpu_spawner.core.grant import GPU_LABEL
 from gpu_spawner.core.pods import requests_of
 from gpu_spawner.sandbox.dra import device, resource_slice
+from gpu_spawner.sandbox.objects import nvidia_node
 from tests.support.nodes import GPU, H100, L4, a100, dra_node
 from tests.support.pods import env, limits, tolerated
 from tests.support.world import World
@@ -44,6 +46,18 @@ def test_only_the_newest_generation_and_healthy_devices_of_a_working_node_count(
     ]
     node["spec"]["unschedulable"] = True
     assert World(node, first).hidden == "is cordoned"
+
+
+def test_a_device_that_our_own_pod_holds_is_subtracted_once():
+    world = World(*dra_node(devices=[L4, L4]))
+    pod = world.placed(world.ask(count=1))
+    pod["spec"]["nodeName"] = "mixed"
+    ours = {"kind": "Pod", **pod}, {**held("mixed", "gpu-0"), "metadata": {"labels": {GPU_LABEL: "true"}}}
+    unwell = {**L4, "taints": [{"key": "xid", "effect": "NoSchedule"}]}
+    assert counts(*dra_node(devices=[L4, L4]), *ours) == [("L4", None, 24, 2, 1)]
+    assert counts(*dra_node(devices=[unwell, L4]), *ours) == [("L4", None, 24, 1, 1)]
+    with_plugin = nvidia_node("mixed", "NVIDIA-L4", 23034, 2), resource_slice("mixed", L4, L4)
+    assert counts(*with_plugin, *ours) == [("L4", None, 24, 2, 1)]
 
 
 def test_a_card_that_is_cut_on_demand_is_offered_whole_until_a_part_is_held():
