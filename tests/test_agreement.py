@@ -23,7 +23,7 @@ def test_the_scheduler_places_what_is_granted_and_nothing_that_is_refused(sandbo
     ("owner", "rule", "broken", "fault"),
     [
         (Usage, "tables", lambda *_: [], "not placed"),
-        (admission, "fitting", lambda *_: admission.keep([], bool, "taken", str), "a probe was placed"),
+        (admission, "fits", lambda *_: False, "a probe was placed"),
         (Gpu, "mode", "mig", "got"),
     ],
     ids=["nothing is in use", "everything is in use", "every GPU is a slice"],

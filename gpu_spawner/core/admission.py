@@ -8,11 +8,11 @@ from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import MODES, Gpu
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.limits import ANYONE, Allowance
-from gpu_spawner.core.narrowing import Refused, describe_limit, fitting, keep, suitable
+from gpu_spawner.core.narrowing import Refused, describe_limit, fits, keep, suitable, why_none_fits
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.request import Request
 from gpu_spawner.core.snapshot import Snapshot, Want
-from gpu_spawner.core.spots import Drafts, Spot, by_kind, find_spots, why_closed
+from gpu_spawner.core.spots import Drafts, Spot, by_kind, display_order, find_spots, why_closed
 from gpu_spawner.core.steering import pins_for, preference_for, tolerations_for
 from gpu_spawner.core.verdicts import Reason, Refusal, Verdict
 from gpu_spawner.core.wording import free_instead, gpus, kind_name, subject
@@ -34,37 +34,47 @@ def admit(
         return _UNREADABLE
     everywhere = find_spots(snapshot, drafts, config, allowance)
     try:
-        spots = suitable(request, everywhere, snapshot, allowance)
-        with_room, must_wait = fitting(request, spots, snapshot), False
+        spots = everywhere.remember(request, lambda: suitable(request, everywhere, snapshot, allowance))
     except Refused as refused:
-        refusal = _refusal(refused.reason, refused.cause, everywhere, snapshot, allowance)
-        if not (refusal.is_worth_waiting_for and request.wait and config.pod.scheduler):
-            return refusal
-        with_room, must_wait = spots, True
-    gpu, with_room = min(by_kind(with_room).items(), key=lambda item: _preference(*item))
-    starts_machine = all(spot.node.planned_by for spot in with_room)
-    # Every node of that kind, not only those with room now: the scheduler's view is fresher than ours.
-    # But for a new machine only its pool's labels, which are all that an autoscaler knows of it.
-    spots = [
-        spot
-        for spot in spots
-        if spot.gpu == gpu
-        and spot.key not in snapshot.awaited
-        and (spot.node.planned_by or not starts_machine)
-    ]
-    return Grant(
-        resource=gpu.resource,
-        count=request.count,
-        gpu=gpu,
-        shared=gpu.sharing is not None,
-        tolerations=tolerations_for(gpu.resource, spots, config, allowance),
-        pins=pins_for(spots, everywhere, snapshot),
-        preferred=preference_for(spots),
-        reservations=allowance.reservations,
-        startup_seconds=_startup_seconds(spots),
-        starts_machine=starts_machine and not must_wait,
-        queue=allowance.queue,
-    )
+        return _refusal(refused.reason, refused.cause, everywhere, snapshot, allowance)
+    tiers = spots.remember("tiers", lambda: _tiers(spots))
+    with_room = (tier[0] for tier in tiers if any(fits(request.count, spot, snapshot) for spot in tier))
+    if best := next(with_room, None):
+        gpu, running = best.gpu, (s for s in spots if s.gpu == best.gpu and not s.node.planned_by)
+        starts_machine = bool(best.node.planned_by) and not any(
+            fits(request.count, s, snapshot) for s in running
+        )
+    elif request.wait and config.pod.scheduler:  # the pod waits in that scheduler's queue
+        gpu, starts_machine = tiers[0][0].gpu, False
+    else:
+        full = why_none_fits(request, spots, snapshot)
+        return _refusal(full.reason, full.cause, everywhere, snapshot, allowance)
+
+    def grant() -> Grant:
+        # Every node of that kind, not only those with room now: the scheduler's view is fresher than ours.
+        # But for a new machine only its pool's labels, which are all that an autoscaler knows of it.
+        chosen = [
+            spot
+            for spot in spots
+            if spot.gpu == gpu
+            and spot.key not in snapshot.awaited
+            and (spot.node.planned_by or not starts_machine)
+        ]
+        return Grant(
+            resource=gpu.resource,
+            count=request.count,
+            gpu=gpu,
+            shared=gpu.sharing is not None,
+            tolerations=tolerations_for(gpu.resource, chosen, config, allowance),
+            pins=pins_for(chosen, everywhere, snapshot),
+            preferred=preference_for(chosen),
+            reservations=allowance.reservations,
+            startup_seconds=_startup_seconds(chosen),
+            starts_machine=starts_machine,
+            queue=allowance.queue,
+        )
+
+    return spots.remember((gpu, starts_machine, snapshot.awaited, allowance.queue), grant)
 
 
 def awaits(
@@ -72,7 +82,7 @@ def awaits(
 ) -> Want:
     """What a request in line waits for."""
     # A node that is unwell now is the waiter's when it is back.
-    spots = [
+    spots: Sequence[Spot] = [
         replace(spot, hidden=why_closed(spot.node, spot.draft, config, allowance))
         if spot.node.trouble
         else spot
@@ -130,8 +140,13 @@ def adopt(
 
 def confirm(grant: Grant, final: Demand, snapshot: Snapshot) -> Refusal | None:
     """The site's own code has the last word on the pod, and may have ruled out every granted node."""
-    nodes = [node for node in snapshot.gpu_nodes if any(supply.gpu == grant.gpu for supply in node.supplies)]
-    if not grant.gpu or not nodes or any(map(final.may_run_on, nodes)):
+    is_ruled_out = False
+    for node in snapshot.gpu_nodes:
+        if any(supply.gpu == grant.gpu for supply in node.supplies):
+            if final.may_run_on(node):
+                return None
+            is_ruled_out = True
+    if not (grant.gpu and is_ruled_out):
         return None
     cause = (
         f"No {kind_name(grant.gpu)} GPU can be used: the site's own changes to the pod rule out its nodes."
@@ -153,7 +168,7 @@ def _refusal(
         return Refusal(reason, cause)
     free: dict[Gpu, int] = {}
     startable: list[Gpu] = []
-    usable = (s for s in everywhere if s.is_open and not snapshot.lacking(s.node, s.needs(1), s.draft))
+    usable = (s for s in everywhere if s.is_open and fits(1, s, snapshot))
     for gpu, spots in by_kind(usable).items():
         if running := [spot for spot in spots if not spot.node.planned_by]:
             free[gpu] = sum(snapshot.room(spot.node, gpu.resource, spot.draft) for spot in running)
@@ -166,13 +181,23 @@ def _startup_seconds(spots: Sequence[Spot]) -> float:
     return max((pool.startup for spot in spots if (pool := spot.node.planned_by)), default=0)
 
 
-def _preference(gpu: Gpu, spots: Sequence[Spot]) -> tuple[object, ...]:
+def _tiers(spots: Sequence[Spot]) -> list[list[Spot]]:
+    """The spots in groups of one kind that are equally good, the best first."""
+    tiers: dict[object, list[Spot]] = {}
+    for spot in spots:
+        tiers.setdefault((spot.gpu, spot.is_reserved, not spot.node.planned_by), []).append(spot)
+    return sorted(tiers.values(), key=lambda tier: _preference(tier[0]))
+
+
+def _preference(spot: Spot) -> tuple[object, ...]:
     """Use the reservation, start no machine without need, and leave large cards to those who ask."""
+    gpu = spot.gpu
     return (
-        not any(spot.is_reserved for spot in spots),
-        all(spot.node.planned_by for spot in spots),
+        not spot.is_reserved,
+        bool(spot.node.planned_by),
         MODES.index(gpu.mode),
         gpu.memory_gb is None,
         gpu.memory_gb or 0,
         gpu.sharing is not None,
+        display_order(gpu),
     )

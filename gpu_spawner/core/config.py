@@ -32,6 +32,7 @@ from gpu_spawner.core.taints import Taint, Toleration
 Place = tuple[str | int, ...]
 
 MAX_VALUES = 20_000
+MAX_MACHINES = 10_000  # each is a node of the snapshot, and Kubernetes itself is made for 5,000
 MAX_ENTRIES = 500
 """In each of the lists whose entries are compared with one another."""
 _MOST_PROBLEMS = 20
@@ -182,6 +183,9 @@ def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
             earlier.pin == pool.pin and earlier.resource == pool.resource for earlier in config.pools[:index]
         ):
             yield ("pools", index), "an earlier pool has the same node_selector and resource"
+    if (machines := sum(pool.max_nodes or 0 for pool in config.pools)) > MAX_MACHINES:
+        remedy = "leave it out of pools that will never reach it"
+        yield ("pools",), f"max_nodes adds up to {machines:,}, and the most is {MAX_MACHINES:,}: {remedy}"
     yield from sharing_problems(config.sharing)
 
 

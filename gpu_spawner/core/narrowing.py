@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.names import select_models, select_vendor
 from gpu_spawner.core.quantity import describe_amount
+from gpu_spawner.core.remembering import Remembering
 from gpu_spawner.core.request import Request, quote
 from gpu_spawner.core.snapshot import Snapshot
-from gpu_spawner.core.spots import Spot
+from gpu_spawner.core.spots import Spot, Spots
 from gpu_spawner.core.verdicts import Reason
 from gpu_spawner.core.wording import listing, subject
 
@@ -31,7 +32,7 @@ def describe_limit(allowance: Allowance) -> str:
     return " ".join(filter(None, ("Your limit allows only", models, "GPUs", modes)))
 
 
-def suitable(request: Request, spots: list[Spot], snapshot: Snapshot, allowance: Allowance) -> list[Spot]:
+def suitable(request: Request, spots: Sequence[Spot], snapshot: Snapshot, allowance: Allowance) -> Spots:
     """The spots that could serve the request if nothing else ran on the cluster."""
 
     def narrow(
@@ -92,17 +93,21 @@ def suitable(request: Request, spots: list[Spot], snapshot: Snapshot, allowance:
             f"{_shortage(spots, _beyond_capacity)}."
         ),
     )
-    return spots
+    return Remembering(spots)
 
 
-def fitting(request: Request, spots: list[Spot], snapshot: Snapshot) -> list[Spot]:
-    """Those of the suitable spots that have room for it now."""
+def fits(count: int, spot: Spot, snapshot: Snapshot) -> bool:
+    """Whether the spot has room now for a pod with this many GPUs."""
+    has_gpus = snapshot.room(spot.node, spot.gpu.resource, spot.draft) >= count
+    return has_gpus and not _lacking(spot, snapshot)
 
+
+def why_none_fits(request: Request, spots: Sequence[Spot], snapshot: Snapshot) -> Refused:
     def free(spot: Spot) -> int:
         return snapshot.room(spot.node, spot.gpu.resource, spot.draft)
 
     def lacking(spot: Spot) -> list[str]:
-        return snapshot.lacking(spot.node, spot.needs(request.count), spot.draft)
+        return _lacking(spot, snapshot)
 
     def taken() -> str:
         what = subject(request, (spot.gpu for spot in spots))
@@ -119,16 +124,19 @@ def fitting(request: Request, spots: list[Spot], snapshot: Snapshot) -> list[Spo
             return f"All {total} {what} GPUs are in use."
         return f"All {what} GPUs on nodes that have {request.count} or more are in use."
 
-    unused = keep(spots, lambda spot: free(spot) >= request.count, "taken", taken)
-    return keep(
-        unused,
-        lambda spot: not lacking(spot),
+    if not (unused := [spot for spot in spots if free(spot) >= request.count]):
+        return Refused("taken", taken())
+    return Refused(
         "no_room",
-        lambda: (
-            f"The free {subject(request, (spot.gpu for spot in unused))} GPUs are on nodes that are "
-            f"otherwise full: the server needs {_shortage(unused, lacking)} beside them."
-        ),
+        f"The free {subject(request, (spot.gpu for spot in unused))} GPUs are on nodes that are "
+        f"otherwise full: the server needs {_shortage(unused, lacking)} beside them.",
     )
+
+
+def _lacking(spot: Spot, snapshot: Snapshot) -> list[str]:
+    """Of what the pod needs beside its GPUs."""
+    needs = ((name, amount) for name, amount in spot.draft.requests.items() if name != spot.gpu.resource)
+    return [name for name, amount in needs if amount > snapshot.room(spot.node, name, spot.draft)]
 
 
 def _beyond_capacity(spot: Spot) -> list[str]:

@@ -57,8 +57,7 @@ def find_offers(
         return []
     spots = find_spots(snapshot, drafts, config, allowance)
     kinds: dict[Gpu, list[_Stock]] = {}
-    # The list is remembered with its stocks, so its id cannot be another's.
-    for stock in snapshot.fleet.remember(id(spots), lambda: (spots, _stocks(spots)))[1]:
+    for stock in spots.remember("stocks", lambda: _stocks(spots)):
         kinds.setdefault(stock.gpu, []).append(stock)
     return [_offer(kinds[gpu], snapshot, config, allowance) for gpu in sorted(kinds, key=display_order)]
 

@@ -12,13 +12,14 @@ from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pods import Demand, Pod, Priority
 from gpu_spawner.core.policy import Pool
 from gpu_spawner.core.pools import planned_nodes
-from gpu_spawner.core.quantity import Amounts
 from gpu_spawner.core.usage import Usage
 
 Coverage = Literal["all", "some", "none"]
 """How many of the cluster's pods are counted. With `some`, what looks full is full, but not the reverse."""
 SpotKey = tuple[str, str]
 """A node's name, and a resource."""
+Holdings = list[Mapping[str, int]]
+"""Amounts of one resource by node, to be added up."""
 
 # One would do against starvation, but its tenants may stay for days. All would leave too many GPUs idle.
 _NODES_KEPT_FOR_A_WAITER = 3
@@ -90,14 +91,14 @@ class Snapshot:
         """Kept for the line: for each waiter in turn, the spots that are closest to having room."""
         kept: set[SpotKey] = set()
         for want in self.line:
-            closest = sorted((-min(room, want.count), key) for key, room in self._rooms(want, kept))
+            closest = sorted((-min(room, want.count), key) for key, room in self._rooms_for(want, kept))
             most = None if self.coverage == "none" else _NODES_KEPT_FOR_A_WAITER
             kept.update(key for _, key in closest[:most])
         return kept
 
     def may_serve(self, want: Want) -> bool:
         """A quick look at the GPUs alone, before a whole judgement."""
-        return any(room >= want.count for _, room in self._rooms(want, self.awaited))
+        return any(room >= want.count for _, room in self._rooms_for(want, self.awaited))
 
     def priority_of(self, demand: Demand) -> Priority:
         return self.priorities.get(demand.priority_class, Priority())
@@ -106,49 +107,43 @@ class Snapshot:
         """At most how much of a resource this pod could get on the node; exact with full coverage."""
         if (node.name, resource) in self.awaited:
             return 0
-        room = node.capacity(resource)
-        for held in self._holders(resource, demand):
-            room -= held.get(node.name, 0)
-        return max(room, 0)
+        return _unheld(node, resource, self._held_against(resource, demand))
 
     def rooms(self, capacities: Mapping[str, int], resource: str, demand: Demand) -> dict[str, int]:
         """As `room`, for many nodes at once: a page view asks it of every one."""
         rooms = dict(capacities)
-        for held in self._holders(resource, demand):
-            for name in held.keys() & rooms.keys():
-                rooms[name] = max(0, rooms[name] - held[name])
+        for held in self._held_against(resource, demand):
+            rooms = {name: left if (left := n - held.get(name, 0)) > 0 else 0 for name, n in rooms.items()}
         return rooms | {name: 0 for name, kept in self.awaited if kept == resource and name in rooms}
 
-    def lacking(self, node: Node, requests: Amounts, demand: Demand) -> list[str]:
-        return [name for name, amount in requests.items() if amount > self.room(node, name, demand)]
-
-    def _holders(self, resource: str, demand: Demand) -> list[Mapping[str, int]]:
-        if (key := (resource, demand.priority_class)) not in self._tables:
-            priority = _against(resource, self.priority_of(demand))
-            counted = (self.usage, self._claimed) if self.coverage != "none" else ()
-            self._tables[key] = [table for usage in counted for table in usage.tables(resource, priority)]
-        return self._tables[key]
+    def _held_against(self, resource: str, demand: Demand) -> Holdings:
+        if (key := (resource, demand.priority_class)) not in self._known_holdings:
+            self._known_holdings[key] = self._holdings(resource, self.priority_of(demand), self._claimed)
+        return self._known_holdings[key]
 
     @cached_property
-    def _tables(self) -> dict[tuple[str, str], list[Mapping[str, int]]]:
+    def _known_holdings(self) -> dict[tuple[str, str], Holdings]:
         return {}
 
-    def _rooms(self, want: Want, kept: set[SpotKey]) -> Iterator[tuple[SpotKey, int]]:
+    def _holdings(self, resource: str, priority: Priority, claimed: Usage) -> Holdings:
+        """What pods and claims hold that a new pod of this priority would not preempt."""
+        if self.coverage == "none":
+            return []
+        if is_dra_resource(resource):  # the scheduler preempts nobody for such a device
+            priority = Priority(preempts=False)
+        return self.usage.tables(resource, priority) + claimed.tables(resource, priority)
+
+    def _rooms_for(self, want: Want, kept: set[SpotKey]) -> Iterator[tuple[SpotKey, int]]:
         for name, resource in want.spots - kept:
             if node := self._working_nodes.get(name):
-                yield (name, resource), self._room(node, resource, want.priority, self._claimed)
+                yield (
+                    (name, resource),
+                    _unheld(node, resource, self._holdings(resource, want.priority, self._claimed)),
+                )
 
     @cached_property
     def _working_nodes(self) -> dict[str, Node]:
         return {node.name: node for node in self.gpu_nodes if not node.trouble}
-
-    def _room(self, node: Node, resource: str, priority: Priority, claimed: Usage) -> int:
-        room, priority = node.capacity(resource), _against(resource, priority)
-        if self.coverage != "none":
-            room -= self.usage.held(node.name, resource, priority) + claimed.held(
-                node.name, resource, priority
-            )
-        return max(room, 0)  # allocatable can shrink under running pods
 
     @cached_property
     def _planned(self) -> list[list[Node]]:
@@ -178,9 +173,10 @@ class Snapshot:
             if nodes is None:
                 searches.append((claim, nodes := [*claim.by_preference(self.running_nodes), *planned][::-1]))
             priority = self.priority_of(claim)
+            needs = [(name, n, self._holdings(name, priority, claimed)) for name, n in claim.requests.items()]
             while nodes:
                 node = nodes[-1]
-                fits = (n <= self._room(node, name, priority, claimed) for name, n in claim.requests.items())
+                fits = (n <= _unheld(node, name, holdings) for name, n, holdings in needs)
                 if not node.trouble and claim.may_run_on(node) and all(fits):
                     claimed.add(Pod(node.name, claim.priority_class, priority, claim.requests, None, None))
                     break
@@ -188,6 +184,8 @@ class Snapshot:
         return claimed
 
 
-def _against(resource: str, priority: Priority) -> Priority:
-    """The scheduler preempts nobody for a device that comes by DRA."""
-    return Priority(preempts=False) if is_dra_resource(resource) else priority
+def _unheld(node: Node, resource: str, holdings: Holdings) -> int:
+    room = node.capacity(resource)
+    for held in holdings:
+        room -= held.get(node.name, 0)
+    return max(room, 0)  # allocatable can shrink under running pods

@@ -9,6 +9,7 @@ from gpu_spawner.core.discovery import MODES, Gpu, Supply
 from gpu_spawner.core.limits import ANYONE, Allowance
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.remembering import Remembering
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.taints import Taint
 
@@ -42,8 +43,8 @@ class Spot:
         """How many of these units one pod may have. Two shares may be one card, and CUDA uses one slice."""
         return units if self.gpu.mode == "exclusive" else min(units, 1)
 
-    def needs(self, count: int) -> dict[str, int]:
-        return {**self.draft.requests, self.gpu.resource: count}
+
+Spots = Remembering[Spot]
 
 
 def why_hidden(node: Node, draft: Demand, config: GpuConfig, allowance: Allowance = ANYONE) -> str | None:
@@ -73,8 +74,8 @@ def is_pools_taint(taint: Taint, node: Node, config: GpuConfig) -> bool:
     return any(taint in pool.node_taints and pool.has(node.labels) for pool in config.pools)
 
 
-def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance) -> list[Spot]:
-    """The same list for as long as the nodes stay the same: do not change it."""
+def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance: Allowance) -> Spots:
+    """Worked out once for as long as the nodes stay the same: a hub's users have few kinds of pod."""
     by_model = {model: drafts(model) for model in snapshot.models}
     key = (
         by_model,
@@ -85,7 +86,7 @@ def find_spots(snapshot: Snapshot, drafts: Drafts, config: GpuConfig, allowance:
         snapshot.startable_nodes,
     )
     return snapshot.fleet.remember(
-        key, lambda: list(_spots_on(snapshot.gpu_nodes, by_model, config, allowance))
+        key, lambda: Remembering(_spots_on(snapshot.gpu_nodes, by_model, config, allowance))
     )
 
 

@@ -36,9 +36,6 @@ class Usage:
         by_priority = self._totals.get(resource, {})
         return [by_node for value, by_node in by_priority.items() if by_node and against.yields_to(value)]
 
-    def held(self, node: str, resource: str, against: Priority) -> int:
-        return sum(by_node.get(node, 0) for by_node in self.tables(resource, against))
-
 
 @dataclass(frozen=True, slots=True)
 class PriorityClass:

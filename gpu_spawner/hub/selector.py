@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.limits import Allowance
@@ -23,6 +25,11 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+_SECTION = Markup(
+    '<section id="gpu-selector" class="mb-3 border-bottom" aria-labelledby="gpu-heading"{}>\n{}</section>\n'
+)
+_REFRESH = Markup(' data-refresh-url="{}"')
+_SCRIPT = Markup('<script src="{}"></script>\n')
 
 
 @dataclass(frozen=True)
@@ -103,23 +110,40 @@ def render_selector(
     refresh_url: str | None,
 ) -> str:
     """`offers` is None when the cluster cannot be read."""
-    rows = [
-        _row(list(group), allowance.left)
-        for _, group in groupby(offers or (), key=lambda offer: offer.gpu.model)
-    ]
-    default_model, default_count = _default(rows, allowance.default_gpus)
+    fields = _render_fields(
+        None if offers is None else tuple(offers),
+        allowance.left,
+        allowance.default_gpus,
+        allowance.summary(),
+        config.max_wait if config.max_waiting or config.pod.scheduler else None,
+        is_quota_tight,
+    )
+    section = _SECTION.format(_REFRESH.format(refresh_url) if refresh_url else "", fields)
+    return str(section + (_SCRIPT.format(script_url) if script_url else ""))
+
+
+@lru_cache(maxsize=32)  # every open form asks again every few seconds, and most users get the same
+def _render_fields(
+    offers: tuple[Offer, ...] | None,
+    left: int | None,
+    default_gpus: int,
+    limit: str | None,
+    max_wait: float | None,
+    is_quota_tight: bool,
+) -> Markup:
+    rows = [_row(list(group), left) for _, group in groupby(offers or (), key=lambda offer: offer.gpu.model)]
+    default_model, default_count = _default(rows, default_gpus)
     choices = [choice for row in rows for choice in row.choices]
-    return TEMPLATES.get_template("selector.html").render(
+    is_scarce = any(each.free is None or each.most < each.most_by_waiting for each in choices)
+    html = TEMPLATES.get_template("selector.html").render(
         rows=rows,
         default_model=default_model,
         default_count=default_count,
-        limit=allowance.summary(),
-        max_wait=duration(config.max_wait) if config.max_waiting or config.pod.scheduler else None,
+        limit=limit,
+        max_wait=None if max_wait is None else duration(max_wait),
         choices=choices,
-        is_scarce=is_quota_tight
-        or any(each.free is None or each.most < each.most_by_waiting for each in choices),
+        is_scarce=is_quota_tight or is_scarce,
         is_readable=offers is not None,
         is_simulated=any(offer.simulated for offer in offers or ()),
-        script_url=script_url,
-        refresh_url=refresh_url,
     )
+    return Markup(html)

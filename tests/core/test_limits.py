@@ -134,6 +134,10 @@ POOL = {"model": "T4", "per_node": 1, "node_selector": {"pool": "t4"}}
             {"pools": [{**POOL, "resource": "example.com/x"}]},
             "pools[0].resource: not a vendor's GPU resource",
         ),
+        (
+            {"pools": [{**POOL, "node_selector": {"pool": name}, "max_nodes": 5001} for name in "ab"]},
+            "pools: max_nodes adds up to 10,002, and the most is 10,000",
+        ),
         ({"pools": [POOL, POOL]}, "pools[1]: an earlier pool has the same node_selector"),
     ],
 )
