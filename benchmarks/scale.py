@@ -157,7 +157,8 @@ def measure(count):
         with running_hub(sandbox, STOCK) as stock, running_hub(sandbox, OURS) as ours:
             while free_a100s(ours) is None:
                 time.sleep(0.2)
-            print(f"  longest stall in the first listing: {1000 * figures(ours)['stall']:.0f} ms")
+            stalls = [1000 * figures(hub)["stall"] for hub in (ours, stock)]
+            print("  longest stall through the first listing: {:.0f} ms; stock's {:.0f} ms".format(*stalls))
             users = [hub.user().log_in() for hub in (ours, stock)]
             views = [lambda user=user: timed(user.form) for user in users]
             in_turns(20, *views)
@@ -180,7 +181,8 @@ def measure(count):
             print(f"    longest stall: {1000 * figures(ours)['stall']:.0f} ms")
 
             spawns = lambda: spawn(ours, {"gpu_model": "a100"}), lambda: spawn(stock, {"profile": "a100"})
-            print(f"  GPU spawn: {in_turns(40, *spawns)}")
+            # Many, because KubeSpawner and the hub both look for the server after pauses of random length.
+            print(f"  GPU spawn: {in_turns(150, *spawns)}")
             memory = [
                 psutil.Process(hub.hub.process.popen.pid).memory_info().rss / 2**20 for hub in (ours, stock)
             ]

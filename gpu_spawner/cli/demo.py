@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import click
 
@@ -48,9 +49,9 @@ def _step(doing: str) -> Iterator[None]:
 
 
 def _run(port: int | None, password: str | None) -> None:
+    from gpu_spawner.sandbox import demo as parts
     from gpu_spawner.sandbox.autoscaler import Autoscaler
     from gpu_spawner.sandbox.cluster import DRA_RULES, GPU_RULES, Sandbox
-    from gpu_spawner.sandbox.demo import cluster_objects, hub_config, make_up_usage, node_groups
     from gpu_spawner.sandbox.hub import Hub
     from gpu_spawner.sandbox.processes import is_free
     from gpu_spawner.sandbox.programs import cache_folder, install_programs
@@ -62,19 +63,21 @@ def _run(port: int | None, password: str | None) -> None:
             install_programs()
         with _step("Starting Kubernetes with simulated GPU nodes"):
             sandbox = stack.enter_context(Sandbox())
-            sandbox.create(*cluster_objects())
-            stack.enter_context(Autoscaler(sandbox.api, node_groups()))
+            sandbox.create(*parts.cluster_objects())
+            stack.enter_context(Autoscaler(sandbox.api, parts.node_groups()))
         with _step("Starting JupyterHub"):
             port = port or (_USUAL_PORT if is_free(_USUAL_PORT) else None)
             account = sandbox.hub_account("hub", GPU_RULES + DRA_RULES)
-            hub = Hub(sandbox, "hub", account, hub_config(password), port)
-            make_up_usage(hub.folder)
+            hub = Hub(sandbox, "hub", account, parts.hub_config(password), port)
+            gpu_config = parts.write_gpu_config(hub.folder)
+            parts.make_up_usage(hub.folder)
             hub.start()
         stack.callback(click.echo, "\nStopping ...", err=True)
         click.echo(
             f"\nTo look behind the scenes, in another terminal:\n"
             f"  export KUBECONFIG={sandbox.control_plane.kubeconfig}\n"
             f"  {sandbox.programs / 'kubectl'} get pods -A -o wide\n"
+            f"  {Path(sys.executable).with_name('gpu-spawner')} inventory --config {gpu_config}\n"
             f"Logs are in {hub.process.log.parent}.\n"
             f"\nTo try:\n"
             f"  The only H100 shows the line, and the A10G starts a machine.\n"

@@ -43,29 +43,31 @@ c.KubeSpawner.profile_list = [
         "kubespawner_override": {"cpu_guarantee": 8, "mem_guarantee": "32G"},
     },
 ]
-c.GPUSpawner.gpu_config = {
-    "tolerate": ["nvidia-gpu=server:NoSchedule"],
-    "models": {"A100": {"description": "For training"}, "T4": {"description": "For inference and courses"}},
-    "pod": {"shm_size": "2Gi"},
-    "limits": [
-        {"max_gpus": 4},
-        {"users": ["student"], "max_gpus": 1, "modes": ["shared", "mig"], "default_gpus": 1},
-        {"users": ["student"], "gpu_hours_per_week": 2},
-    ],
-    "idle": {"stop_after": "10m", "warn_before": "7m"},
-    "reservations": [{"name": "workshop", "groups": ["presenters"]}],
-    "pools": [
-        {
-            "model": "A10G",
-            "per_node": 1,
-            "max_nodes": 2,
-            "startup": "20s",
-            "node_selector": {"node.kubernetes.io/instance-type": "g5.xlarge"},
-        }
-    ],
-}
+c.GPUSpawner.gpu_config = "gpu_config.yaml"
 gpu_spawner.configure(c)
 """
+
+_GPU_CONFIG = """\
+tolerate: ["nvidia-gpu=server:NoSchedule"]
+models:
+  A100: {description: For training}
+  T4: {description: For inference and courses}
+pod: {shm_size: 2Gi}
+limits:
+  - {max_gpus: 4}
+  - {users: [student], max_gpus: 1, modes: [shared, mig], default_gpus: 1, gpu_hours_per_week: 2}
+idle: {stop_after: 10m, warn_before: 7m}
+reservations:
+  - {name: workshop, groups: [presenters]}
+pools:
+  - {model: A10G, per_node: 1, max_nodes: 2, startup: 20s,
+     node_selector: {node.kubernetes.io/instance-type: g5.xlarge}}
+"""
+
+
+def write_gpu_config(hub_folder: Path) -> Path:
+    (path := hub_folder / "gpu_config.yaml").write_text(_GPU_CONFIG)
+    return path
 
 
 def hub_config(password: str | None) -> str:
