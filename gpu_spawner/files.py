@@ -9,6 +9,7 @@ from typing import Any
 
 from gpu_spawner.core.config import MAX_VALUES, ConfigError, GpuConfig, Place, describe_place, parse_config
 from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
+from gpu_spawner.core.tree import get
 
 MAX_CONFIG_MIB = 1
 MAX_MANIFESTS_MIB = 32
@@ -32,7 +33,9 @@ def _read_text(path: str | os.PathLike[str], max_mib: int) -> str:
     if path == "-":
         data = sys.stdin.buffer.read(limit + 1)
     else:
-        with Path(path).expanduser().open("rb") as file:
+        # A file's name may merely start with `~`, and then `expanduser` raises.
+        full = Path(path).expanduser() if os.fspath(path).startswith("~/") else Path(path)
+        with full.open("rb") as file:
             data = file.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"larger than the limit of {max_mib} MiB")
@@ -70,9 +73,14 @@ def load_config(source: object, check: Callable[[GpuConfig], None] = lambda conf
         documents = parse_documents(text, MAX_VALUES)
         if len(documents) > 1:
             raise InputError(f"it has {len(documents)} documents, and gpu_config is one")
+        document = documents[0] if documents else {}
+        if get(document, "config") is not None:
+            raise InputError("it looks like the Helm chart's values: give only what is under `config`")
+        if get(document, "kind") == "ConfigMap":
+            raise InputError("it is a whole ConfigMap: give only what is under `gpu_config.yaml`")
         lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
         try:
-            return parse(documents[0] if documents else {})
+            return parse(document)
         except ConfigError as error:
             raise InputError(
                 "\n".join(

@@ -75,6 +75,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("pod: {shm_size: 8}\n", "8 is less than 1Mi"),
         ("resources: {cpu: T4}\n", "not the name of an extended resource"),
         ("models: {nvidia: {}}\n", "not the name of a model"),
+        ("config: {tolerate: []}\n", "looks like the Helm chart's values"),
+        ("kind: ConfigMap\ndata: {}\n", "it is a whole ConfigMap"),
         ("1: x\n", "gpu_config"),
         ("- a\n", "gpu_config: should be a mapping"),
         (TEXT + "pod: {}\n", "line 6: pod is given twice"),

@@ -14,10 +14,12 @@ import click
 from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, say, site_options, site_pod
 from gpu_spawner.core import z2jh
 from gpu_spawner.core.doctor import examine
-from gpu_spawner.core.doctor.findings import SEVERITIES, Finding, Severity
+from gpu_spawner.core.doctor.findings import SEVERITIES, Finding
 from gpu_spawner.core.doctor.survey import Account
 from gpu_spawner.core.wording import listing
 from gpu_spawner.files import load_config
+from gpu_spawner.kube.client import Cluster
+from gpu_spawner.kube.survey import take_survey
 
 _COLORS = {"error": "red", "warning": "yellow", "not_checked": "yellow", "note": "blue"}
 
@@ -44,10 +46,7 @@ def doctor(
 
     Changes nothing. Exits with 1 if any finding is an error. `--config -` reads standard input.
     """
-    from gpu_spawner.kube.client import Cluster  # the Kubernetes client takes a second to load
-    from gpu_spawner.kube.survey import take_survey
-
-    users_pod = z2jh.with_user_tolerations(site_pod(**site))
+    users_pod = site_pod(**site)
     with plain_errors():
         config = load_config(config_file)
         cluster = Cluster(kubeconfig, context)
@@ -61,7 +60,7 @@ def doctor(
         ((check, finding) for check, found in results.items() for finding in found),
         key=lambda item: SEVERITIES.index(item[1].severity),
     )
-    counts = Counter(finding.severity for _, finding in findings)
+    counts = Counter[str](finding.severity for _, finding in findings)
     if as_json:
         report = {
             "ok": not counts["error"],
@@ -105,14 +104,11 @@ def _folded(line: str) -> str:
     return textwrap.indent(textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False), "  ")
 
 
-def _summary(counts: Mapping[Severity, int]) -> str:
+def _summary(counts: Mapping[str, int]) -> str:
     def counted(number: int, noun: str) -> str:
         return f"{number} {noun}{'' if number == 1 else 's'}"
 
-    found = listing(counted(counts[noun], noun) for noun in SEVERITIES[:2] if counts[noun]) or "no problems"
+    found = listing(counted(counts[noun], noun) for noun in ("error", "warning") if counts[noun])
     unchecked = counts["not_checked"]
-    return (
-        f"Found {found}, but {counted(unchecked, 'check')} could not be run."
-        if unchecked
-        else f"Found {found}."
-    )
+    but = f", but {counted(unchecked, 'check')} could not be run" if unchecked else ""
+    return f"Found {found or 'no problems'}{but}."

@@ -4,20 +4,25 @@ from collections.abc import Sequence
 
 import click
 
-from gpu_spawner.cli.inventory import from_option, load_snapshot
-from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, say
-from gpu_spawner.core.config import ConfigError, GpuConfig, parse_config
+from gpu_spawner.cli.options import (
+    check_standard_input,
+    cluster_options,
+    config_option,
+    load_with_reservation,
+    plain_errors,
+    request_of,
+    say,
+)
+from gpu_spawner.cli.snapshots import from_option, load_snapshot
 from gpu_spawner.core.documents import InputError, parse_documents
-from gpu_spawner.core.policy import Reservation
-from gpu_spawner.core.request import MalformedRequest, Request, parse_request, quote
+from gpu_spawner.core.request import quote
+from gpu_spawner.core.tree import unshared
 from gpu_spawner.core.wording import listing
-from gpu_spawner.core.workloads.admission import reworded
 from gpu_spawner.core.workloads.kinds import KINDS, Workload, find_workloads
 from gpu_spawner.core.workloads.placement import give_gpu, give_no_gpu, has_container
 from gpu_spawner.core.workloads.templates import settle_templates
 from gpu_spawner.core.workloads.text import normalized, rewritten
-from gpu_spawner.core.workloads.tree import unshared
-from gpu_spawner.files import blaming, load_config, read_manifests
+from gpu_spawner.files import blaming, read_manifests
 
 
 @click.command()
@@ -49,12 +54,12 @@ def inject(
     For a Pod, Job, CronJob, Deployment, StatefulSet, Notebook, DevWorkspace or devfile, in YAML or JSON.
     `-` is standard input. Nothing in the cluster is changed: pipe the result to `kubectl apply -f -`.
     """
-    request = _request(options, reserved)
-    if [file, *dumps, config_file].count("-") > 1:
-        raise click.UsageError("only one of FILE, --from and --config can be standard input")
+    if not reserved and not any(value and value.strip() for value in options.values()):
+        raise click.UsageError("say which GPU, as with --model A100 or --count 1; --count 0 is for none")
+    request = request_of(**options)
+    check_standard_input(file, *dumps, config_file)
     with plain_errors():
-        config = load_config(config_file) if config_file or not reserved else _only_reservation(reserved)
-        reservation = _reservation(reserved, config) if reserved else None
+        config, reservation = load_with_reservation(config_file, reserved or None)
         with blaming(file):
             text = normalized(read_manifests(file))
             before = parse_documents(text)
@@ -79,40 +84,18 @@ def inject(
     click.echo(rewritten(text, before, after, added).encode(errors="backslashreplace"), nl=False)
 
 
-def _request(options: dict[str, str | None], reserved: str | None) -> Request:
-    given = {f"gpu_{key}": value for key, value in options.items() if value and value.strip()}
-    if not given and not reserved:
-        raise click.UsageError("say which GPU, as with --model A100 or --count 1; --count 0 is for none")
-    try:
-        return parse_request({"gpu_count": 1, **given})
-    except MalformedRequest as error:
-        raise click.UsageError(reworded(str(error))) from None
-
-
-def _only_reservation(name: str) -> GpuConfig:
-    """With the taint that `reserve` gives it when it has no configuration either."""
-    try:
-        return parse_config({"reservations": [{"name": name, "groups": []}]})
-    except ConfigError as error:
-        raise click.BadParameter(error.problems[0][1], param_hint="--reservation") from None
-
-
-def _reservation(name: str, config: GpuConfig) -> Reservation:
-    for reservation in config.reservations:
-        if reservation.name == name:
-            return reservation
-    known = listing(each.name for each in config.reservations) or "none"
-    raise InputError(f"--config has no reservation named {quote(name)}: it has {known}")
-
-
 def _chosen(workloads: list[Workload], container: str | None) -> tuple[list[Workload], list[str]]:
     """Those to edit, and a message about the rest."""
     if not workloads:
         kinds = listing((kind.name for kind in KINDS), "or")
         return [], [f"Warning: nothing was changed, because there is no {kinds}."]
-    others = [each for each in workloads if container and not has_container(each, container)]
-    if len(others) == len(workloads):
-        titles = listing((each.title for each in others), "or")
-        raise InputError(f"there is no container named {quote(container)} in {titles}")
-    messages = [f"{each.title}: unchanged, as it has no container {container}." for each in others]
-    return [each for each in workloads if each not in others], messages
+    chosen: list[Workload] = []
+    others: list[str] = []
+    for workload in workloads:
+        if not container or has_container(workload, container):
+            chosen.append(workload)
+        else:
+            others.append(workload.title)
+    if not chosen:
+        raise InputError(f"there is no container named {quote(container)} in {listing(others, 'or')}")
+    return chosen, [f"{title}: unchanged, as it has no container {container}." for title in others]

@@ -1,14 +1,13 @@
 """`gpu-spawner inventory`."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from gpu_spawner.cli.options import (
+    check_standard_input,
     cluster_options,
     config_option,
     plain_errors,
@@ -17,29 +16,12 @@ from gpu_spawner.cli.options import (
     site_options,
     site_pod,
 )
-from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.documents import InputError
-from gpu_spawner.core.dra import has_slices
-from gpu_spawner.core.dumps import objects_in, read_snapshot
+from gpu_spawner.cli.snapshots import from_option, load_snapshot
 from gpu_spawner.core.nodes import Node
 from gpu_spawner.core.offers import Offer, find_offers
-from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.wording import duration, kind_name
-from gpu_spawner.core.workloads.tree import get
-from gpu_spawner.files import blaming, load_config, read_dump
-
-_SAVE_DRA = "save `kubectl get nodes,pods,resourceslices,resourceclaims -A -o yaml`."
-
-from_option = click.option(
-    "--from",
-    "dumps",
-    metavar="FILE",
-    multiple=True,
-    help="Read saved `kubectl get nodes,pods -A -o yaml` (or json), not a live cluster. "
-    "For DRA, save resourceslices and resourceclaims too. "
-    "`-` is standard input. May be repeated.",
-)
+from gpu_spawner.files import load_config
 
 
 @click.command()
@@ -59,6 +41,7 @@ def inventory(
     priority_class: str,
 ) -> None:
     """Show the GPUs that the spawn form would offer, and the GPU nodes that it would hide."""
+    check_standard_input(*dumps, config_file)
     site = site_pod(node_selector, tolerate, priority_class)
     with plain_errors():
         config = load_config(config_file)
@@ -72,59 +55,11 @@ def inventory(
     if as_json:
         report = {
             "offers": [offer.to_json() for offer in offers],
-            "hidden": [_hidden_json(*h) for h in hidden],
+            "hidden": [_hidden_json(node, reason) for node, reason in hidden],
         }
         click.echo(json.dumps(report, indent=2))
     else:
         _print_tables(offers, hidden)
-
-
-def load_snapshot(
-    dumps: Sequence[str], kubeconfig: str | None, context: str | None, config: GpuConfig
-) -> Snapshot:
-    """From the files of `--from`, or else from the live cluster."""
-    return _read_saved(dumps, config) if dumps else _read_live(kubeconfig, context, config)
-
-
-def _read_saved(paths: Sequence[str], config: GpuConfig) -> Snapshot:
-    objects: list[tuple[str, Mapping[str, Any]]] = []
-    for path in paths:
-        with blaming(path):
-            objects += objects_in(read_dump(path))
-    with blaming(", ".join(paths)):
-        snapshot = read_snapshot(objects, config)
-        if not snapshot.nodes:
-            raise InputError("it has no Nodes: save them with `kubectl get nodes,pods -A -o yaml`")
-    kinds = {kind for kind, _ in objects}
-    if "pod" not in kinds:
-        click.echo("There are no pods in what was read, so every GPU counts as free.", err=True)
-    if not has_slices(objects):
-        if not snapshot.running_nodes or any(not node.supplies for node in snapshot.running_nodes):
-            click.echo(f"If GPUs come by DRA, {_SAVE_DRA}", err=True)
-    elif "resourceclaim" not in kinds and any(get(item, "spec", "resourceClaims") for _, item in objects):
-        click.echo(f"Free counts are unknown without the pods' ResourceClaims: {_SAVE_DRA}", err=True)
-        return replace(snapshot, coverage="some")
-    return snapshot
-
-
-def _read_live(kubeconfig: str | None, context: str | None, config: GpuConfig) -> Snapshot:
-    from gpu_spawner.kube.client import Cluster, Forbidden  # the Kubernetes client takes a second to load
-
-    cluster = Cluster(kubeconfig, context)
-    try:
-        objects = list(cluster.objects(with_pods=False))
-    except Forbidden as error:
-        if not config.pools:
-            raise
-        click.echo(f"Only the pools in the configuration are known: {error}", err=True)
-        return Snapshot(None, coverage="none", pools=config.pools)
-    if config.watch == "cluster":
-        try:
-            pods = (("pod", item) for item in cluster.pods())
-            return read_snapshot(chain(objects, cluster.claims(objects), pods), config)
-        except Forbidden as error:
-            click.echo(f"Free counts are unknown: {error}", err=True)
-    return read_snapshot(objects, config, coverage="none")
 
 
 def _hidden_json(node: Node, reason: str) -> dict[str, Any]:
@@ -137,9 +72,10 @@ def _print_tables(offers: Sequence[Offer], hidden: Sequence[tuple[Node, str]]) -
         print_table(("MODEL", "MODE", "MEMORY", "FREE", "TOTAL", "PER SERVER", "RESOURCE"), map(_row, offers))
     else:
         click.echo("No GPUs are on offer.")
-    for offer in (offer for offer in offers if offer.startup_seconds):
-        machines = f"machines that start in about {duration(offer.startup_seconds or 0)}"
-        say(f"The counts of {kind_name(offer.gpu)} include {machines}.")
+    for offer in offers:
+        if offer.startup_seconds:
+            machines = f"machines that start in about {duration(offer.startup_seconds)}"
+            say(f"The counts of {kind_name(offer.gpu)} include {machines}.")
     if any(offer.simulated for offer in offers):
         click.echo("\nThese GPUs are simulated.")
     if hidden:

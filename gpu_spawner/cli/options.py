@@ -9,11 +9,17 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from gpu_spawner.core import z2jh
+from gpu_spawner.core.config import ConfigError, GpuConfig, parse_config
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.flags import with_flags
 from gpu_spawner.core.pods import Demand
+from gpu_spawner.core.policy import Reservation
+from gpu_spawner.core.request import MalformedRequest, Request, parse_request, quote
 from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.taints import Toleration
-from gpu_spawner.core.wording import printable
+from gpu_spawner.core.wording import listing, printable
+from gpu_spawner.files import load_config
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,7 +52,46 @@ def site_pod(node_selector: Sequence[str], tolerate: Sequence[str], priority_cla
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--tolerate") from None
     selector = tuple(Requirement(key, "In", (value,)) for key, _, value in pairs)
-    return Demand(selector=selector, tolerations=tolerations, priority_class=priority_class)
+    return Demand(
+        selector=selector, tolerations=tolerations + z2jh.USER_TOLERATIONS, priority_class=priority_class
+    )
+
+
+def request_of(**flags: str | None) -> Request:
+    """For one GPU, unless `count` says otherwise."""
+    given = {f"gpu_{name}": value for name, value in flags.items() if value and value.strip()}
+    try:
+        return parse_request({"gpu_count": 1, **given})
+    except MalformedRequest as error:
+        raise click.UsageError(with_flags(str(error))) from None
+
+
+def load_with_reservation(config_file: str | None, name: str | None) -> tuple[GpuConfig, Reservation | None]:
+    """The configuration, and its reservation of this name. Without a file, that has the usual taint."""
+    if name is None:
+        return load_config(config_file), None
+    config = load_config(config_file) if config_file else usual_reservation(name)
+    for reservation in config.reservations:
+        if reservation.name == name.strip():
+            return config, reservation
+    known = listing(each.name for each in config.reservations) or "none"
+    raise InputError(f"--config has no reservation named {quote(name)}: it has {known}")
+
+
+def usual_reservation(name: str) -> GpuConfig:
+    """A configuration that has nothing else."""
+    try:
+        return parse_config({"reservations": [{"name": name, "groups": []}]})
+    except ConfigError as error:
+        raise InputError(f"not a name for a reservation: {error.problems[0][1]}") from None
+
+
+def check_standard_input(*paths: str | None, will_ask: bool = False) -> None:
+    """It can be read only once."""
+    if paths.count("-") > 1:
+        raise click.UsageError("only one of the files can be standard input")
+    if will_ask and "-" in paths:
+        raise click.UsageError("standard input cannot be both a file and your answer: add --yes or --dry-run")
 
 
 @contextmanager

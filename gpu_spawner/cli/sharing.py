@@ -3,7 +3,7 @@
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_spawner.cli.options import cluster_options, plain_errors, say
+from gpu_spawner.cli.options import check_standard_input, cluster_options, plain_errors, say
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.fields import ObjectName
@@ -13,6 +13,8 @@ from gpu_spawner.core.sharing.operator import Installation
 from gpu_spawner.core.sharing.plan import Plan, holders, make_plan
 from gpu_spawner.core.wording import printable
 from gpu_spawner.files import load_config
+from gpu_spawner.kube.client import Cluster
+from gpu_spawner.kube.gpu_operator import carry_out, read_installation
 
 _COLORS = {"+": "green", "-": "red"}
 
@@ -56,43 +58,41 @@ def sharing(
     """Share NVIDIA cards by time-slicing, MPS or MIG, as the `sharing` key says.
 
     Prints the device plugin's ConfigMap and, in comments, what turns it on; this needs no cluster.
-    To turn sharing off, remove entries and use --apply.
+    To turn sharing off, remove entries or write `sharing: []`, and use --apply.
     """
     if (dry_run or yes) and not apply:
         raise click.UsageError("--dry-run and --yes go with --apply")
     if not config_file:  # an unset shell variable must not turn all sharing off
         raise click.BadParameter("give the file's path", param_hint="--config")
+    check_standard_input(config_file, will_ask=apply and not (dry_run or yes))
     with plain_errors():
-        if not apply:
+        if apply:
+            _apply(config_file, Cluster(kubeconfig, context), name, namespace, dry_run, yes)
+        else:
             _print(config_file, name or DEFAULT_NAME, namespace or DEFAULT_NAMESPACE)
-            return
-        # The Kubernetes client takes a second to load.
-        from gpu_spawner.kube.client import Cluster
-        from gpu_spawner.kube.gpu_operator import carry_out, read_installation
 
-        cluster = Cluster(kubeconfig, context)
+
+def _apply(
+    config_file: str, cluster: Cluster, name: str | None, namespace: str | None, dry_run: bool, yes: bool
+) -> None:
+    installation = read_installation(cluster, name, namespace)
+    config, plan = _propose(config_file, installation)
+    if plan.is_empty:
+        click.echo("The cluster is like this already. Nothing was changed.", err=True)
+        return
+    _refuse_if_in_use(plan, installation, config)
+    if dry_run:
+        click.echo("Nothing was changed.", err=True)
+        return
+    if not yes:
+        click.confirm(f"\nApply these changes at {cluster.host}?", abort=True, err=True)
         installation = read_installation(cluster, name, namespace)
-        config, plan = _propose(config_file, installation)
-        if plan.is_empty:
-            click.echo("The cluster is like this already. Nothing was changed.", err=True)
-            return
+        if make_plan(config.sharing, installation) != plan:
+            raise InputError("the cluster has changed meanwhile, so nothing was done: run this again")
         _refuse_if_in_use(plan, installation, config)
-        if dry_run:
-            click.echo("Nothing was changed.", err=True)
-            return
-        if not yes:
-            click.confirm("\nApply these changes?", abort=True, err=True)
-            installation = read_installation(cluster, name, namespace)
-            if make_plan(config.sharing, installation) != plan:
-                raise click.ClickException(
-                    "the cluster has changed meanwhile, so nothing was done: run this again"
-                )
-            _refuse_if_in_use(plan, installation, config)
-        for step in carry_out(plan, cluster, installation):
-            click.echo(f"Done: {step}", err=True)
-        click.echo(
-            "`gpu-spawner inventory` shows the new offers once the plugin has reported them.", err=True
-        )
+    for step in carry_out(plan, cluster, installation):
+        click.echo(f"Done: {step}", err=True)
+    click.echo("`gpu-spawner inventory` shows the new offers once the plugin has reported them.", err=True)
 
 
 def _print(config_file: str, name: str, namespace: str) -> None:
@@ -104,16 +104,17 @@ def _print(config_file: str, name: str, namespace: str) -> None:
 
 
 def _propose(config_file: str, installation: Installation) -> tuple[GpuConfig, Plan]:
-    plans: list[Plan] = []
-    # Planned as a check of the file, so that what the cluster cannot do is told with its line.
-    config = load_config(config_file, lambda config: plans.append(make_plan(config.sharing, installation)))
-    if not config.model_fields_set:  # as a failed command leaves a file or a pipe
-        raise click.ClickException(
-            f"{config_file} sets nothing: to turn all sharing off, write `sharing: []`"
-        )
-    (plan,) = plans
-    for line in [] if plan.is_empty else describe(plan, installation):
-        click.secho(printable(line), fg=_COLORS.get(line[0]))
+    def check(config: GpuConfig) -> None:
+        """As a check of the file, so that what the cluster cannot do is told with its line."""
+        if "sharing" not in config.model_fields_set:  # the wrong file, or what a failed command left
+            raise InputError("it has no `sharing` key: to turn all sharing off, write `sharing: []`")
+        make_plan(config.sharing, installation)
+
+    config = load_config(config_file, check)
+    plan = make_plan(config.sharing, installation)
+    if not plan.is_empty:
+        for line in describe(plan, installation):
+            click.secho(printable(line), fg=_COLORS.get(line[0]))
     for note in plan.notes:
         say(note, err=True)
     return config, plan

@@ -8,37 +8,33 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from gpu_spawner.cli.options import (
     cluster_options,
     config_option,
+    load_with_reservation,
     plain_errors,
     print_table,
+    request_of,
     say,
     site_options,
     site_pod,
 )
-from gpu_spawner.core import z2jh
-from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.cli.snapshots import read_live
 from gpu_spawner.core.discovery import MODES, Gpu
-from gpu_spawner.core.dumps import read_snapshot
 from gpu_spawner.core.limits import Allowance
-from gpu_spawner.core.request import MalformedRequest, Request, parse_request, quote
-from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.request import Request
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.verify.conclusion import Conclusion, conclude
 from gpu_spawner.core.verify.following import Outcome
 from gpu_spawner.core.verify.plan import Planner, Trial
 from gpu_spawner.core.verify.probe import DEFAULT_IMAGE, Settings
 from gpu_spawner.core.wording import kind_name, listing
-from gpu_spawner.files import load_config
-
-if TYPE_CHECKING:
-    from gpu_spawner.kube.client import Cluster
-    from gpu_spawner.kube.trials import TrialRun
+from gpu_spawner.kube.client import Cluster
+from gpu_spawner.kube.trials import Stopped, TrialRun
 
 _SHARING_HOLD = 20
 _TIMEOUT = 300
@@ -49,7 +45,7 @@ _SECONDS = click.IntRange(1, 86_400)
 @click.option("--model", metavar="MODEL", help="Only offers of this model, matched as gpu_model is.")
 @click.option("--mode", type=click.Choice(MODES, case_sensitive=False), help="Only offers in this mode.")
 @click.option("--mig-profile", metavar="PROFILE", help="Only these slices, such as 1g.5gb.")
-@click.option("--reservation", metavar="NAME", help="Test as a member of this reservation in --config.")
+@click.option("--reservation", metavar="NAME", help="Test as a member of this reservation.")
 @click.option(
     "--replicas",
     type=click.IntRange(1, 100),
@@ -107,13 +103,10 @@ def verify(
     The pods are placed as users' are, and removed afterwards. Offers that are full are skipped.
     Exits with 1 if a test fails or proves nothing, or if none could be run.
     """
-    from gpu_spawner.kube.client import Cluster  # the Kubernetes client takes a second to load
-    from gpu_spawner.kube.trials import TrialRun
-
-    request, users_pod = _request(model, mode, mig_profile), z2jh.with_user_tolerations(site_pod(**site))
+    request, users_pod = request_of(model=model, mode=mode, mig_profile=mig_profile), site_pod(**site)
     with plain_errors():
-        config = load_config(config_file)
-        allowance = _allowance(reservation, config)
+        config, reserved = load_with_reservation(config_file, reservation or None)
+        allowance = Allowance(reservations=frozenset([reserved.name] if reserved else ()))
         cluster = Cluster(kubeconfig, context)
         startup = max((int(pool.startup) for pool in config.pools if start_machines), default=0)
         settings = Settings(
@@ -126,7 +119,7 @@ def verify(
         )
         run = TrialRun(cluster, settings, _tell)
         run.remove_leftovers()
-        snapshot = _read_cluster(cluster, config)
+        snapshot = read_live(cluster, cluster.pods(), config)
         planner = Planner(config, users_pod, allowance, settings, start_machines)
         trials = planner.plan(request, replicas, snapshot)
         if request == Request(1) and replicas == 1:
@@ -152,44 +145,10 @@ def _tell(news: str) -> None:
         say(news, err=True)
 
 
-def _request(model: str | None, mode: str | None, mig_profile: str | None) -> Request:
-    try:
-        return parse_request(
-            {"gpu_count": 1, "gpu_model": model, "gpu_mode": mode, "gpu_mig_profile": mig_profile}
-        )
-    except MalformedRequest as error:
-        raise click.UsageError(str(error).replace("gpu_mig_", "gpu_mig-").replace("gpu_", "--")) from None
-
-
-def _allowance(reservation: str | None, config: GpuConfig) -> Allowance:
-    if reservation and not any(each.name == reservation for each in config.reservations):
-        raise click.BadParameter(f"--config has none named {quote(reservation)}", param_hint="--reservation")
-    return Allowance(reservations=frozenset([reservation] if reservation else ()))
-
-
-def _read_cluster(cluster: "Cluster", config: GpuConfig) -> Snapshot:
-    from gpu_spawner.kube.client import Forbidden
-
-    try:
-        objects = list(cluster.objects(with_pods=False))
-    except Forbidden:
-        if not config.pools:
-            raise
-        return Snapshot(None, coverage="none", pools=config.pools)
-    try:
-        pods = (("pod", item) for item in cluster.pods())
-        return read_snapshot(chain(objects, cluster.claims(objects), pods), config)
-    except Forbidden:
-        _tell("You may not list all pods or claims, so only the scheduler can tell which offers are full.")
-        return read_snapshot(objects, config, coverage="none")
-
-
 def _carry_out(
-    run: "TrialRun", trials: Sequence[Trial], settings: Settings
+    run: TrialRun, trials: Sequence[Trial], settings: Settings
 ) -> tuple[Mapping[str, Outcome], bool]:
     """The outcomes, and whether every pod was removed."""
-    from gpu_spawner.kube.trials import Stopped
-
     for trial in (trial for trial in trials if trial.pods):
         names = listing(pod["metadata"]["name"] for pod, _ in trial.pods)
         _tell(f"Testing {_title(trial.gpu)} in {settings.namespace} with {names}")

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -22,13 +23,26 @@ class InputError(ValueError):
     """A file or a setting that cannot be used. The message is for whoever wrote it."""
 
 
+@contextmanager
+def reading(title: str) -> Iterator[None]:
+    """Name the Kubernetes object in whatever goes wrong with its fields."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{title}: the field {error} is missing") from None
+    except (ValueError, ArithmeticError) as error:
+        raise InputError(f"{title}: {error}") from None
+    except (TypeError, AttributeError):
+        raise InputError(f"{title}: a field is not of the type that Kubernetes gives it") from None
+
+
 def _construct_plain(loader: Any, node: Any) -> object:
     """PyYAML trusts a tag such as `!!bool`, and takes quadratic time over a long `1:1:1`, a number to it."""
     text = loader.construct_scalar(node)
+    if len(text) > _LONGEST_NUMBER:
+        return text
     try:
-        return (
-            text if len(text) > _LONGEST_NUMBER else yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
-        )
+        return yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
     except (LookupError, ValueError):
         problem = f"{text[:40]!r} is no {node.tag.removeprefix(_TAG)}"
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
@@ -63,11 +77,15 @@ def decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
+def looks_like_json(text: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
 def parse_documents(text: str, most_values: float = math.inf) -> list[Any]:
     """Every document in a YAML stream, or in JSON values that follow one another."""
     if re.match(r"\s*/[/*]", text):
         raise InputError("it starts with a comment that neither JSON nor YAML has: write it with #")
-    if not re.match(r'\s*(\[\s*)?\{\s*"', text):
+    if not looks_like_json(text):
         return _parse_yaml(text, most_values)
     try:
         documents = list(_parse_json(text))

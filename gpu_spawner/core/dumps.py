@@ -1,19 +1,19 @@
 """A snapshot from whole Kubernetes objects, such as kubectl prints."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.documents import InputError, reading
 from gpu_spawner.core.dra import Allocation, Slice, publish, read_allocation, read_slice
 from gpu_spawner.core.nodes import Node, read_node
 from gpu_spawner.core.pods import Pod, read_pod
 from gpu_spawner.core.snapshot import Coverage, Snapshot
+from gpu_spawner.core.tree import Object, text_at
 from gpu_spawner.core.usage import PriorityClass, Usage, priorities_of, read_priority_class
 
 
-def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
+def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[str, Object]]:
     """Each object with its kind in lower case. The items of a NodeList or PodList carry no kind."""
     for document in documents:
         if isinstance(document, list):
@@ -32,7 +32,7 @@ def objects_in(documents: Iterable[object], kind: str = "") -> Iterator[tuple[st
 
 
 def read_snapshot(
-    objects: Iterable[tuple[str, Mapping[str, Any]]], config: GpuConfig, coverage: Coverage = "all"
+    objects: Iterable[tuple[str, Object]], config: GpuConfig, coverage: Coverage = "all"
 ) -> Snapshot:
     """An object that appears twice, as in dumps that were joined, counts once."""
     nodes: dict[str, Node] = {}
@@ -41,26 +41,18 @@ def read_snapshot(
     allocations: list[Allocation | None] = []
     classes: list[PriorityClass] = []
     for position, (kind, manifest) in enumerate(objects, 1):
-        name = f"number {position}"
-        try:
-            metadata = manifest.get("metadata") or {}
-            name = str(metadata.get("name") or name)
+        name = text_at(manifest, "metadata", "name") or f"number {position}"
+        with reading(f"{kind} {name}"):
             if kind == "node":
                 nodes[name] = read_node(manifest, config.resources)
             elif kind == "pod":
-                pods[metadata.get("namespace"), name] = read_pod(manifest)
+                pods[text_at(manifest, "metadata", "namespace"), name] = read_pod(manifest)
             elif kind == "resourceslice":
                 slices[name] = read_slice(manifest)
             elif kind == "resourceclaim":
                 allocations.append(read_allocation(manifest))
             elif kind == "priorityclass":
                 classes.append(read_priority_class(manifest))
-        except KeyError as error:
-            raise InputError(f"{kind} {name}: it has no {error}") from None
-        except (ValueError, ArithmeticError) as error:
-            raise InputError(f"{kind} {name}: {error}") from None
-        except (TypeError, AttributeError):
-            raise InputError(f"{kind} {name}: a field is not of the type that Kubernetes gives it") from None
     counted = [pod for pod in pods.values() if pod]
     return Snapshot(
         nodes=publish(nodes.values(), filter(None, slices.values()), filter(None, allocations)),

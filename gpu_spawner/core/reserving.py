@@ -1,11 +1,13 @@
 """Which nodes to set aside for a reservation."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import Mode
+from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.nodes import Node
@@ -14,6 +16,7 @@ from gpu_spawner.core.policy import RESERVATION_LABEL, Reservation
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.taints import Taint, Toleration
+from gpu_spawner.core.tree import Object, get, text_at
 
 TAINT_ANNOTATION = "gpu-spawner/reservation-taint"
 """So that releasing needs no configuration."""
@@ -46,7 +49,7 @@ def find_candidates(
                     supplies[0].gpu.model,
                     gpus=sum(supply.units for supply in supplies),
                     free=sum(snapshot.room(node, supply.gpu.resource, site) for supply in supplies),
-                    is_reserved=any(map(reservation.toleration.tolerates, node.taints)),
+                    is_reserved=_keeping(reservation, node.taints) is not None,
                     obstacle=obstacle or why_hidden(node, site, config, member),
                 )
             )
@@ -56,7 +59,8 @@ def find_candidates(
 def choose(candidates: Sequence[Candidate], gpus: int) -> list[Candidate] | None:
     """Few nodes, with few GPUs to spare, and free ones if there are enough. None if it cannot be done."""
     usable = [each for each in candidates if not each.obstacle]
-    chosen, rest = ([each for each in usable if each.is_reserved is already] for already in (True, False))
+    chosen = [each for each in usable if each.is_reserved]
+    rest = [each for each in usable if not each.is_reserved]
     missing = gpus - sum(each.gpus for each in chosen)
     enough_are_free = sum(each.free for each in rest) >= missing
 
@@ -77,35 +81,55 @@ def choose(candidates: Sequence[Candidate], gpus: int) -> list[Candidate] | None
     return chosen
 
 
-def taints_of(name: str, node: Mapping[str, Any], config: GpuConfig) -> list[dict[str, Any]]:
+def reserved_for(node: Object) -> str:
+    """By its label. Empty for a node that was tainted by hand."""
+    return text_at(node, "metadata", "labels", RESERVATION_LABEL)
+
+
+def taints_of(name: str, node: Object, config: GpuConfig) -> list[Taint]:
     """Those of a Node's taints that belong to the reservation with this name."""
-    metadata = node["metadata"]
     known = [each.toleration for each in config.reservations if each.name == name]
-    if (metadata.get("labels") or {}).get(RESERVATION_LABEL) == name:
-        recorded = (metadata.get("annotations") or {}).get(TAINT_ANNOTATION)
-        known += [Toleration.parse(recorded)] if recorded else []
-    return [
-        taint
-        for taint in node["spec"].get("taints") or ()
-        if any(
-            each.tolerates(Taint(taint["key"], taint.get("value") or "", taint["effect"])) for each in known
-        )
-    ]
+    if reserved_for(node) == name:
+        with suppress(ValueError):  # the annotation is missing, or was edited
+            known.append(Toleration.parse(text_at(node, "metadata", "annotations", TAINT_ANNOTATION)))
+    taints = map(_read_taint, _taints(node))
+    return [taint for taint in taints if taint.repels and any(each.tolerates(taint) for each in known)]
 
 
-def reserving_patch(reservation: Reservation, node: Mapping[str, Any]) -> dict[str, Any]:
-    taint = reservation.toleration.as_taint()
-    taints = node["spec"].get("taints") or []
-    if not any((each["key"], each.get("value") or "") == (taint.key, taint.value) for each in taints):
-        taints = [*taints, {"key": taint.key, "value": taint.value, "effect": taint.effect}]
-    return _patch(reservation.name, str(taint), taints)
+def members(name: str, nodes: Iterable[Object], config: GpuConfig) -> list[Object]:
+    return [node for node in nodes if reserved_for(node) == name or taints_of(name, node, config)]
 
 
-def releasing_patch(name: str, config: GpuConfig, node: Mapping[str, Any]) -> dict[str, Any]:
+def reserving_patch(reservation: Reservation, node: Object) -> dict[str, Any]:
+    if (owner := reserved_for(node)) not in ("", reservation.name):
+        raise InputError(f"{text_at(node, 'metadata', 'name')} has been reserved for {owner} meanwhile")
+    taints = _taints(node)
+    if not (taint := _keeping(reservation, map(_read_taint, taints))):
+        taint = reservation.toleration.as_taint()
+        taints = [*taints, asdict(taint)]
+    return {"metadata": _marks(reservation.name, str(taint)), "spec": {"taints": taints}}
+
+
+def releasing_patch(name: str, config: GpuConfig, node: Object) -> dict[str, Any]:
     ours = taints_of(name, node, config)
-    return _patch(None, None, [taint for taint in node["spec"].get("taints") or () if taint not in ours])
+    return {
+        "metadata": _marks(None, None) if reserved_for(node) == name else {},
+        "spec": {"taints": [taint for taint in _taints(node) if _read_taint(taint) not in ours]},
+    }
 
 
-def _patch(name: str | None, taint: str | None, taints: list[dict[str, Any]]) -> dict[str, Any]:
-    metadata = {"labels": {RESERVATION_LABEL: name}, "annotations": {TAINT_ANNOTATION: taint}}
-    return {"metadata": metadata, "spec": {"taints": taints}}
+def _keeping(reservation: Reservation, taints: Iterable[Taint]) -> Taint | None:
+    """The one that keeps others off the node."""
+    return next((taint for taint in taints if taint.repels and reservation.toleration.tolerates(taint)), None)
+
+
+def _taints(node: Object) -> list[Object]:
+    return get(node, "spec", "taints") or []
+
+
+def _read_taint(taint: Object) -> Taint:
+    return Taint(text_at(taint, "key"), text_at(taint, "value"), text_at(taint, "effect"))
+
+
+def _marks(name: str | None, taint: str | None) -> dict[str, Any]:
+    return {"labels": {RESERVATION_LABEL: name}, "annotations": {TAINT_ANNOTATION: taint}}

@@ -1,10 +1,10 @@
 """How old a Kubernetes object is, by this machine's clock."""
 
-from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any
+
+from gpu_spawner.core.tree import Object
 
 
-def age_seconds(item: Mapping[str, Any]) -> float:
+def age_seconds(item: Object) -> float:
     created = datetime.fromisoformat(item["metadata"]["creationTimestamp"])
     return (datetime.now(UTC) - created).total_seconds()

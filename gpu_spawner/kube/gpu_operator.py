@@ -1,17 +1,17 @@
 """Reading and changing how NVIDIA's GPU Operator shares cards."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from gpu_spawner.core.sharing.manifests import KEYS_ANNOTATION
 from gpu_spawner.core.sharing.nodes import plugin_nodes
-from gpu_spawner.core.sharing.operator import Installation, Object, active_policy, dig, locate
+from gpu_spawner.core.sharing.operator import Installation, locate, usable_policy
 from gpu_spawner.core.sharing.plan import Plan
-from gpu_spawner.kube.client import Cluster, ClusterError, NotFound
+from gpu_spawner.core.tenants import read_tenant
+from gpu_spawner.core.tree import text_at
+from gpu_spawner.kube.client import CLUSTER_POLICIES, Cluster, ClusterError, NotFound
 
-_POLICIES = ("nvidia.com", "v1", "clusterpolicies")
 # The `app` labels of the pods that read the ConfigMap.
 _READERS = (
     "nvidia-device-plugin-daemonset",
@@ -26,29 +26,25 @@ class Step(NamedTuple):
     may_be_gone: bool = False
 
     def take(self, cluster: Cluster, **options: str) -> None:
-        with suppress(*[NotFound] if self.may_be_gone else []):
+        try:
             cluster.call(self.what, self.request, **options)
+        except NotFound:
+            if not self.may_be_gone:
+                raise
 
 
 def read_installation(cluster: Cluster, name: str | None, namespace: str | None) -> Installation:
-    policies = []
-    with suppress(NotFound):
-        request = partial(cluster.api("CustomObjectsApi").list_cluster_custom_object, *_POLICIES)
-        policies = list(cluster.pages("ClusterPolicies", request))
-    policy = active_policy(policies)
+    policy = usable_policy(cluster.cluster_policies())
     name, namespace = locate(policy, name, namespace)
-
-    def config_map(name: str | None) -> Object | None:
-        request = cluster.api("CoreV1Api").read_namespaced_config_map
-        with suppress(NotFound):
-            return (
-                cluster.call(f"read ConfigMap {namespace}/{name}", request, name, namespace) if name else None
-            )
-        return None
-
-    layouts = config_map(dig(policy, "spec.migManager.config.name"))
-    nodes = plugin_nodes(cluster.nodes())
-    return Installation(policy, name, namespace, config_map(name), layouts, nodes, list(cluster.pods()))
+    return Installation(
+        policy,
+        name,
+        namespace,
+        cluster.config_map(namespace, name),
+        layouts_map=cluster.config_map(namespace, policy.layouts_map) if policy.layouts_map else None,
+        nodes=plugin_nodes(cluster.nodes()),
+        pods=list(map(read_tenant, cluster.pods())),
+    )
 
 
 def carry_out(plan: Plan, cluster: Cluster, installation: Installation) -> Iterator[str]:
@@ -66,61 +62,70 @@ def carry_out(plan: Plan, cluster: Cluster, installation: Installation) -> Itera
 
 def _steps(plan: Plan, cluster: Cluster, installation: Installation) -> Iterator[Step]:
     """Keys are added first and removed last, so that wherever this stops, no label names a missing key."""
-    core, name, namespace = cluster.api("CoreV1Api"), installation.name, installation.namespace
-    title = f"ConfigMap {namespace}/{name}"
+    core = cluster.api("CoreV1Api")
+    yield from _adding_keys(plan, core, installation)
+    yield from _labelling(plan, core)
+    if plan.restarts_all or plan.policy_annotations:
+        name, patch = installation.policy.name, cluster.api("CustomObjectsApi").patch_cluster_custom_object
+        yield Step(
+            f"patch ClusterPolicy {name}", partial(patch, *CLUSTER_POLICIES, name, _policy_patch(plan))
+        )
+    yield from _restarting(plan, core, installation)
+    yield from _removing_keys(plan, core, installation)
 
-    def contents(data: Mapping[str, str | None], keys: frozenset[str], **metadata: str) -> dict[str, Any]:
-        annotations = {KEYS_ANNOTATION: ",".join(sorted(keys)) or None}
-        return {"metadata": {**metadata, "annotations": annotations}, "data": dict(data)}
 
+def _adding_keys(plan: Plan, core: Any, installation: Installation) -> Iterator[Step]:
+    name, namespace = installation.name, installation.namespace
     written = {key: text for key, text in plan.data.items() if plan.data_before.get(key) != text}
     all_keys = plan.keys | plan.keys_before
     if installation.config_map is None and written:
-        body = contents(written, all_keys, name=name)
-        yield Step(f"create {title}", partial(core.create_namespaced_config_map, namespace, body))
-    elif written or all_keys != plan.keys_before:
-        body = contents(
-            written, all_keys, resourceVersion=dig(installation.config_map, "metadata.resourceVersion")
+        request = partial(
+            core.create_namespaced_config_map, namespace, _contents(written, all_keys, name=name)
         )
-        yield Step(f"update {title}", partial(core.patch_namespaced_config_map, name, namespace, body))
+        yield Step(f"create ConfigMap {namespace}/{name}", request)
+    elif written or all_keys != plan.keys_before:
+        version = text_at(installation.config_map, "metadata", "resourceVersion")
+        body = _contents(written, all_keys, resourceVersion=version)
+        request = partial(core.patch_namespaced_config_map, name, namespace, body)
+        yield Step(f"update ConfigMap {namespace}/{name}", request)
 
+
+def _labelling(plan: Plan, core: Any) -> Iterator[Step]:
     for node in plan.nodes:
         if node.labels or node.annotations:
             labels = {label: new or None for label, (_, new) in node.labels.items()}
             body = {"metadata": {"labels": labels, "annotations": node.annotations}}
             yield Step(f"label node {node.name}", partial(core.patch_node, node.name, body))
 
-    if plan.restarts_all or plan.policy_annotations:
-        policy = installation.policy["metadata"]["name"]
-        patch = cluster.api("CustomObjectsApi").patch_cluster_custom_object
-        yield Step(f"patch ClusterPolicy {policy}", partial(patch, *_POLICIES, policy, _policy_patch(plan)))
 
-    # Not a rollout of the DaemonSets, which would restart the plugin under other nodes' users too.
+def _restarting(plan: Plan, core: Any, installation: Installation) -> Iterator[Step]:
+    """Not a rollout of the DaemonSets, which would restart the plugin under other nodes' users too."""
     restarted = {node.name for node in plan.nodes if node.needs_restart}
     for pod in installation.pods:
-        metadata, host = pod["metadata"], pod["spec"].get("nodeName")
-        if (
-            host in restarted
-            and metadata["namespace"] == namespace
-            and dig(metadata, "labels.app") in _READERS
-        ):
-            request = partial(core.delete_namespaced_pod, metadata["name"], namespace)
-            yield Step(f"delete pod {namespace}/{metadata['name']} on {host}", request, may_be_gone=True)
+        is_reader = pod.namespace == installation.namespace and pod.labels.get("app") in _READERS
+        if is_reader and pod.node in restarted:
+            request = partial(core.delete_namespaced_pod, pod.name, pod.namespace)
+            yield Step(f"delete pod {pod.title} on {pod.node}", request, may_be_gone=True)
     for node in plan.nodes:
         if node.loaded:
-            body = {"metadata": {"annotations": node.loaded}}
-            yield Step(
-                f"annotate node {node.name}", partial(core.patch_node, node.name, body), may_be_gone=True
-            )
+            request = partial(core.patch_node, node.name, {"metadata": {"annotations": node.loaded}})
+            yield Step(f"annotate node {node.name}", request, may_be_gone=True)
 
+
+def _removing_keys(plan: Plan, core: Any, installation: Installation) -> Iterator[Step]:
+    name, namespace = installation.name, installation.namespace
     removed = dict.fromkeys(plan.data_before.keys() - plan.data.keys())
     if removed and not plan.data:
-        yield Step(
-            f"delete {title}", partial(core.delete_namespaced_config_map, name, namespace), may_be_gone=True
-        )
-    elif removed or all_keys != plan.keys:
-        request = partial(core.patch_namespaced_config_map, name, namespace, contents(removed, plan.keys))
-        yield Step(f"remove the old keys of {title}", request)
+        request = partial(core.delete_namespaced_config_map, name, namespace)
+        yield Step(f"delete ConfigMap {namespace}/{name}", request, may_be_gone=True)
+    elif removed or plan.keys_before - plan.keys:
+        request = partial(core.patch_namespaced_config_map, name, namespace, _contents(removed, plan.keys))
+        yield Step(f"remove the old keys of ConfigMap {namespace}/{name}", request)
+
+
+def _contents(data: Mapping[str, str | None], our_keys: frozenset[str], **metadata: str) -> dict[str, Any]:
+    annotations = {KEYS_ANNOTATION: ",".join(sorted(our_keys)) or None}
+    return {"metadata": {**metadata, "annotations": annotations}, "data": dict(data)}
 
 
 def _policy_patch(plan: Plan) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from gpu_spawner.core.doctor.dra import SCHEDULER_NEEDS
 from gpu_spawner.core.doctor.settings import wanted_runtime_classes
 from gpu_spawner.core.doctor.survey import (
     Account,
-    CpuPod,
     Host,
     Permission,
     PluginConfig,
@@ -20,15 +19,16 @@ from gpu_spawner.core.doctor.survey import (
     Survey,
     Unread,
     offers_dra,
-    plugin_config_maps,
-    read_cpu_pod,
+    plugin_config_map,
     read_host,
     with_slices,
 )
 from gpu_spawner.core.dra import Slice, read_slice
 from gpu_spawner.core.pods import Demand
-from gpu_spawner.core.sharing.operator import dig
+from gpu_spawner.core.sharing.operator import active_policy
 from gpu_spawner.core.sharing.settings import KEY_LABEL
+from gpu_spawner.core.tenants import Tenant, read_tenant
+from gpu_spawner.core.tree import texts_at
 from gpu_spawner.kube.ages import age_seconds
 from gpu_spawner.kube.client import Cluster, Forbidden, NotFound
 
@@ -48,7 +48,7 @@ def take_survey(
         hosts = with_slices(hosts, slices)
     has_dra = offers_dra(hosts)
     mounted: dict[str, Address] = {}
-    cpu_pods = _attempt("list pods in all namespaces", partial(_read_pods, cluster, config, mounted))
+    pods = _attempt("list pods in all namespaces", partial(_read_pods, cluster, mounted))
     readable = [] if isinstance(hosts, Unread) else hosts
     return Survey(
         config,
@@ -59,11 +59,11 @@ def take_survey(
             "create subjectaccessreviews", partial(_denied_to_hub, cluster, account, config, has_dra)
         ),
         hosts=hosts,
-        cpu_pods=cpu_pods,
+        pods=pods,
         runtime_classes=_attempt("list runtimeclasses", partial(_runtime_classes, cluster, config)),
         plugin_configs=_attempt(
             "read the device plugin's pods and ConfigMap",
-            partial(_plugin_configs, cluster, readable, mounted, isinstance(cpu_pods, Unread)),
+            partial(_plugin_configs, cluster, readable, mounted, isinstance(pods, Unread)),
         ),
         has_autoscaler=bool(config.pools) or _has_autoscaler(cluster, readable),
         dra_nodes=slices if isinstance(slices, Unread) else {each.node for each in slices},
@@ -79,14 +79,14 @@ def _attempt(what: str, read: Callable[[], Value]) -> Value | Unread:
         return Unread(f"You may not {what}.", "Run this again as a cluster admin.")
 
 
-def _read_pods(cluster: Cluster, config: GpuConfig, mounted: dict[str, Address]) -> list[CpuPod]:
+def _read_pods(cluster: Cluster, mounted: dict[str, Address]) -> list[Tenant]:
     """On the way, notes in `mounted` the ConfigMap that each node's device plugin reads."""
-    found = []
-    for pod in cluster.pods():
-        for name in plugin_config_maps(pod["spec"]):
-            mounted[pod["spec"].get("nodeName")] = pod["metadata"]["namespace"], name
-        found.append(read_cpu_pod(pod, config))
-    return list(filter(None, found))
+    pods = []
+    for manifest in cluster.pods():
+        pods.append(pod := read_tenant(manifest))
+        if name := plugin_config_map(manifest):
+            mounted[pod.node] = pod.namespace, name
+    return pods
 
 
 def _slices(cluster: Cluster) -> list[Slice]:
@@ -168,13 +168,8 @@ def _plugin_configs(
     def read(address: Address | None) -> PluginConfig | None:
         if not address:
             return None
-        namespace, name = address
-        try:
-            request = cluster.api("CoreV1Api").read_namespaced_config_map
-            keys = list(cluster.call("read a ConfigMap", request, name, namespace).get("data") or ())
-        except NotFound:
-            return PluginConfig(namespace, name, None)
-        return PluginConfig(namespace, name, keys)
+        config_map = cluster.config_map(*address)
+        return PluginConfig(*address, keys=list(texts_at(config_map, "data")) if config_map else None)
 
     names = [host.node.name for host in hosts if host.node.labels.get(KEY_LABEL)]
     return {name: read(mounted.get(name) or declared()) for name in names}
@@ -182,19 +177,14 @@ def _plugin_configs(
 
 def _declared_config_map(cluster: Cluster) -> Address | None:
     """For a node on which no plugin runs now: the ClusterPolicy's."""
-    with suppress(NotFound):
-        request = cluster.api("CustomObjectsApi").list_cluster_custom_object
-        for policy in cluster.pages(
-            "ClusterPolicies", partial(request, "nvidia.com", "v1", "clusterpolicies")
-        ):
-            namespace, name = dig(policy, "status.namespace"), dig(policy, "spec.devicePlugin.config.name")
-            if namespace and name and dig(policy, "status.state") != "ignored":
-                return namespace, name
+    policy = active_policy(cluster.cluster_policies())
+    if policy and policy.namespace and policy.settings.config_map:
+        return policy.namespace, policy.settings.config_map
     return None
 
 
 def _has_autoscaler(cluster: Cluster, hosts: Sequence[Host]) -> bool:
-    with suppress(Forbidden, NotFound):
-        request = cluster.api("CoreV1Api").read_namespaced_config_map
-        return bool(cluster.call("read a ConfigMap", request, "cluster-autoscaler-status", "kube-system"))
+    with suppress(Forbidden):
+        if cluster.config_map("kube-system", "cluster-autoscaler-status"):
+            return True
     return any("karpenter.sh/nodepool" in host.node.labels for host in hosts)

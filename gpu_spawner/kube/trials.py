@@ -1,21 +1,19 @@
 """Runs `verify`'s test pods in a live cluster, and removes them."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from gpu_spawner.core.dra import API as DRA_API
 from gpu_spawner.core.dra_claims import claim_for, needs_claim
 from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.tree import Object
 from gpu_spawner.core.verify.following import Follower, Outcome
 from gpu_spawner.core.verify.plan import Trial
 from gpu_spawner.core.verify.probe import RUN_LABEL, Settings
 from gpu_spawner.kube.ages import age_seconds
 from gpu_spawner.kube.client import Cluster, ClusterError, Forbidden, NotFound
-
-Object = Mapping[str, Any]
 
 _POLL_SECONDS = 0.5
 _REMOVAL_SECONDS = 30
@@ -69,23 +67,31 @@ class TrialRun:
 
     def clean_up(self) -> str | None:
         """What the admin has yet to do, if some pods could not be removed."""
+        problem = self._delete_all() or self._wait_until_gone()
+        command = f"kubectl delete pods -n {self._settings.namespace} -l {self._selector}"
+        return problem and f"Test pods may be left: {problem}\nRemove them with: {command}"
+
+    def _delete_all(self) -> str | None:
         problem = None
         for name in self._sent:
             try:
                 self._delete(name)
-            except ClusterError as error:
+            except Forbidden as error:
                 problem = str(error)
-                if not isinstance(error, Forbidden):
-                    break  # each further try could take as long to time out
+            except ClusterError as error:
+                return str(error)  # each further try could take as long to time out
+        return problem
+
+    def _wait_until_gone(self) -> str | None:
         deadline = time.monotonic() + _REMOVAL_SECONDS
         try:
-            while self._sent and not problem and any(self._pods(self._selector)):
-                problem = "they are still shutting down" if time.monotonic() > deadline else None
+            while self._sent and any(self._pods(self._selector)):
+                if time.monotonic() > deadline:
+                    return "they are still shutting down"
                 time.sleep(0.1)
         except ClusterError as error:
-            problem = str(error)
-        command = f"kubectl delete pods -n {self._settings.namespace} -l {self._selector}"
-        return problem and f"Test pods may be left: {problem}\nRemove them with: {command}"
+            return str(error)
+        return None
 
     def _create(self, pod: Object, grant: Grant, follower: Follower) -> None:
         self._sent.append(follower.name)  # first, because a request that times out may still succeed

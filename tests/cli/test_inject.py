@@ -297,6 +297,12 @@ def test_json_stays_json_and_a_raw_list_needs_no_kinds(inject):
     assert (placed["metadata"], limits(placed["spec"]["template"])) == (item["metadata"], {GPU: "1"})
 
 
+def test_a_name_that_starts_with_a_tilde_is_a_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~job").write_text(yaml.safe_dump(workload("Job")))
+    assert "value: void" in run("inject", "~job", "--count", 0).stdout
+
+
 def test_a_file_saved_on_windows(inject):
     text = "# Zoë's\n" + yaml.safe_dump(workload("Job"))
     saved = text.replace("\n", "\r\n").rstrip().encode("utf-8-sig")
@@ -326,9 +332,9 @@ DAMAGED = {"metadata": {"name": "train", "annotations": {"gpu-spawner/injected":
         (workload("Job"), "--min-memory-gb 80", "the 80 GB that --min-memory-gb asks for"),
         (workload("Job"), "--count 5", "--count is 5, but one pod can have at most 4"),
         (workload("Job"), "--reservation x", "no GPU node has the taint reserved=x:NoSchedule"),
-        (workload("Job"), "--reservation x/y", "Invalid value for --reservation"),
+        (workload("Job"), "--reservation x/y", "not a name for a reservation"),
         (workload("Job"), "--count 1 --container x", "no container named 'x' in Job train"),
-        (workload("Job"), "--count 1 --from -", "only one of FILE, --from and --config"),
+        (workload("Job"), "--count 1 --from -", "only one of the files can be standard input"),
         (
             workload("Job", nodeSelector={"zone": "b"}),
             "--count 1",
@@ -337,7 +343,7 @@ DAMAGED = {"metadata": {"name": "train", "annotations": {"gpu-spawner/injected":
         (workload("Job", containers=TWO_ASK), "--count 1", "a and b each ask for GPUs"),
         (workload("Job", containers=[]), "--count 0", "no container under spec.template.spec"),
         (workload("DevWorkspace", containers=[]), "--count 1", "no container component of its own"),
-        (workload("Job", containers=[{}]), "--count 1", "an item in its pod has no 'name'"),
+        (workload("Job", containers=[{}]), "--count 1", "Job train: the field 'name' is missing"),
         (workload("Job", tolerations="all"), "--count 1", "a field is not of the type"),
         (workload("Pod", nodeName="a100"), "--count 1", "its nodeName sends it to a100"),
         (workload("Pod") | DAMAGED, "--count 0", "annotation gpu-spawner/injected is damaged"),

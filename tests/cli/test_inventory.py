@@ -57,6 +57,17 @@ def test_the_table_says_which_nodes_are_hidden_and_why():
     assert lines[-1] == "  v100 (2 V100-SXM2-16GB) has the taint team=x:NoSchedule, which is not tolerated"
 
 
+def test_zero_to_jupyterhubs_taint_for_users_hides_nothing():
+    node = t4(taints=["hub.jupyter.org/dedicated=user:NoSchedule"])
+    assert free("--from", "-", stdin=json.dumps(node)) == {"T4": 1}
+
+
+def test_pods_that_were_saved_from_one_namespace_are_pointed_out():
+    other = {**PODS[0], "metadata": {"name": "dns", "namespace": "kube-system"}}
+    assert "saved with -A" in inventory("--from", "-", stdin=json.dumps(ITEMS)).stderr
+    assert inventory("--from", "-", stdin=json.dumps([*ITEMS, other])).stderr == ""
+
+
 def test_one_node_alone():
     result = inventory("--from", "-", "--json", stdin=yaml.safe_dump(NODES[1]))
     report = json.loads(result.stdout)
@@ -81,7 +92,7 @@ def test_the_sites_settings_change_what_is_offered(tmp_path):
     [
         ("", "it has no Nodes"),
         ("NAME STATUS\nnode-1 Ready\n", "not Kubernetes objects"),
-        ("kind: Node\n", "node number 1: it has no 'name'"),
+        ("kind: Node\n", "node number 1: the field 'name' is missing"),
         ("kind: Node\nmetadata: {name: n, labels: [a]}\n", "node n: a field is not of the type"),
         (
             "kind: Node\nmetadata: {name: n}\nspec: {taints: [gpu]}\n",

@@ -180,6 +180,7 @@ def test_the_example_is_printed_without_a_cluster():
         ("sharing:\n- name: a\n  replicas:\n    gpu: 1", (), "line 4: gpu_config.sharing[0].replicas.gpu: "),
         ("max_wait: 1h", (), "has no `sharing` entries"),
         ("", ("--name", "A B"), "not a Kubernetes name"),
+        ("", ("--apply", "--config", "-"), "add --yes or --dry-run"),
         ("", ("--yes",), "go with --apply"),
         ("", ("--apply", "--config", ""), "give the file's path"),
     ],
@@ -368,10 +369,11 @@ def test_the_way_back_spares_slices_that_were_made_since(site):
     assert site.spec()["mig"] == {"strategy": "mixed"}
 
 
-def test_an_empty_file_does_not_turn_sharing_off(site, tmp_path):
+def test_a_file_without_the_key_does_not_turn_sharing_off(site, tmp_path):
     site.apply(T4)
-    (empty := tmp_path / "empty.yaml").touch()
-    assert "write `sharing: []`" in site.refusal(flags=["--yes", "--config", str(empty)])
+    for text in ("", "watch: cluster"):
+        (other := tmp_path / "other.yaml").write_text(text)
+        assert "write `sharing: []`" in site.refusal(flags=["--yes", "--config", str(other)])
 
 
 def test_a_selector_on_the_product_outlasts_its_suffix(site):

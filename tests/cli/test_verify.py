@@ -194,7 +194,7 @@ def test_a_killed_runs_pod_ends_by_itself_and_a_later_run_removes_it(started, cl
         (("--model", "h100"), "no GPU that matches --model 'h100'"),
         (("--mode", "shared"), "No T4 GPU is offered with --mode shared"),
         (("--mode", "shared", "--mig-profile", "1g.5gb"), "--mig-profile goes with --mode mig"),
-        (("--reservation", "x"), "--config has none named 'x'"),
+        (("--reservation", "x"), "--config has no reservation named 'x'"),
         (("-n", "nowhere"), 'namespaces "nowhere" not found'),
     ],
 )

@@ -1,12 +1,9 @@
 import pytest
 
-from gpu_spawner.core import z2jh
-from gpu_spawner.core.config import parse_config
 from gpu_spawner.core.doctor import examine
-from gpu_spawner.core.doctor.survey import Account, Survey, read_cpu_pod, read_host
-from gpu_spawner.core.pods import Demand
 from gpu_spawner.sandbox import objects
 from gpu_spawner.sandbox.objects import node
+from tests.support.installations import survey
 from tests.support.nodes import GPU, a100, t4
 
 TAINT = f"{GPU}=present:NoSchedule"
@@ -16,23 +13,11 @@ POOL = {"model": "A10G", "per_node": 1, "node_selector": G5}
 TOLERATES = [{"key": GPU, "operator": "Exists"}]
 
 
-def findings(*items, config=None, usual=True, age=3600):
+def findings(*items, config=None, usual=True, **options):
     items = [*items, node("cpu"), a100()] if usual else items
-    parsed = parse_config(config or {})
-    pods = (read_cpu_pod(item, parsed) for item in items if item["kind"] == "Pod")
-    survey = Survey(
-        parsed,
-        has_config=config is not None,
-        site=z2jh.with_user_tolerations(Demand()),
-        account=Account("jupyterhub", "hub"),
-        denied=(),
-        hosts=[read_host(item, parsed, age) for item in items if item["kind"] == "Node"],
-        cpu_pods=list(filter(None, pods)),
-        runtime_classes=["nvidia"],
-        plugin_configs={},
-        has_autoscaler=bool(parsed.pools),
-    )
-    return [(check, finding) for check, found in examine(survey).items() for finding in found]
+    nodes, pods = ([item for item in items if item["kind"] == kind] for kind in ("Node", "Pod"))
+    results = examine(survey(nodes, pods, config, **options))
+    return [(check, finding) for check, found in results.items() for finding in found]
 
 
 def changed(item, part, **fields):
@@ -203,6 +188,12 @@ CONTROL_PLANE = node("master", taints=["node-role.kubernetes.io/control-plane:No
 def test_the_cluster_as_a_whole(nodes, config, expected):
     found = findings(*nodes, config=config, usual=False)
     assert [(check, finding.severity) for check, finding in found] == expected
+
+
+def test_the_users_selector_is_matched_with_cpu_nodes_too():
+    nodes, selector = [a100(labels={"for": "users"}), node("other")], ["for=users"]
+    assert [check for check, _ in findings(*nodes, usual=False, node_selector=selector)] == ["cpu-nodes"]
+    assert findings(*nodes, node("cpu", labels={"for": "users"}), usual=False, node_selector=selector) == []
 
 
 def test_a_pools_new_machine_has_its_startup_time_to_advertise_gpus():

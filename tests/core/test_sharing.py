@@ -3,6 +3,13 @@ import yaml
 
 from gpu_spawner.core.config import ConfigError, parse_config
 from gpu_spawner.core.sharing.manifests import plugin_config, policy_patch
+from gpu_spawner.core.sharing.nodes import assign, plugin_nodes
+from gpu_spawner.core.sharing.plan import holders, make_plan
+from gpu_spawner.core.sharing.settings import KEY_LABEL
+from gpu_spawner.sandbox.objects import node
+from tests.support.installations import installation
+from tests.support.nodes import GPU, t4
+from tests.support.world import job
 
 
 def entries(text):
@@ -124,3 +131,37 @@ def test_what_the_plugin_or_the_card_would_not_take_is_refused_with_its_place(te
 )
 def test_unknown_cards_and_the_limits_themselves_are_accepted(text):
     assert [entry.name for entry in entries(text)] == ["e0"]
+
+
+P4D = {"node.kubernetes.io/instance-type": "p4d.24xlarge"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "labels", "is_kept"),
+    [
+        ("model: A100", {}, True),
+        ("model: A100-SXM4-40GB", P4D, True),
+        ("model: H100", P4D, False),
+        ("node_selector: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-40GB}", {}, True),
+        ("node_selector: {nvidia.com/gpu.family: ampere, pool: a}", {"pool": "a"}, True),
+        ("node_selector: {nvidia.com/gpu.family: ampere, pool: a}", {"pool": "b"}, False),
+    ],
+)
+def test_a_node_keeps_its_entry_while_feature_discovery_restarts(entry, labels, is_kept):
+    nodes = plugin_nodes([node("bare", labels={KEY_LABEL: "e0", **labels})])
+    assert bool(assign(entries(f"{{{entry}, replicas: 2}}"), nodes)) == is_kept
+
+
+def test_a_gpu_that_was_had_in_any_way_holds_a_change_up():
+    fraction = job("t4", {}, "fraction")
+    fraction["metadata"]["annotations"] = {"gpu-fraction": "0.5"}
+    pods = [
+        job("t4", {GPU: 1}, "plain"),
+        job("t4", {}, "claim", resourceClaims=[{"name": "gpu"}]),
+        fraction,
+        job("t4", {GPU: 0}, "none"),
+        job(None, {GPU: 1}, "pending"),
+    ]
+    cluster = installation([t4()], pods)
+    plan = make_plan(entries("{replicas: 2}"), cluster)
+    assert [pod.name for pod in holders(plan, cluster, ())] == ["claim", "fraction", "plain"]

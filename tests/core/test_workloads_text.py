@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_spawner.core.documents import parse_documents
+from gpu_spawner.core.tree import unshared
 from gpu_spawner.core.workloads.text import normalized, rewritten
-from gpu_spawner.core.workloads.tree import unshared
 
 WORDS = [
     '"on"',

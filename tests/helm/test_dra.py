@@ -10,7 +10,8 @@ from gpu_spawner.sandbox.cluster import HUB_NAMESPACE
 from gpu_spawner.sandbox.dra import device_classes
 from gpu_spawner.sandbox.objects import pod
 from tests.helm.charts import ROOT, render
-from tests.helm.test_installing import Admin
+from tests.helm.test_installing import Admin, own_overlay
+from tests.support import tools
 from tests.support.cluster import eventually
 from tests.support.nodes import dra_node
 from tests.support.tools import ToolError
@@ -48,7 +49,9 @@ def test_permissions_come_only_when_asked_for(values, expected):
     assert granted(render(values)) == expected
 
 
-def test_the_plain_file_grants_the_same():
+def test_kustomize_and_the_plain_file_grant_the_same(tmp_path):
+    overlay = own_overlay(tmp_path, "base", "components: [../dra]")
+    assert granted(tools.run("kustomize", "build", overlay)) == SLICES | CLAIMS | CREATE
     assert granted((ROOT / "jupyter_config/rbac-dra.yaml").read_text()) == SLICES | CLAIMS | CREATE
 
 

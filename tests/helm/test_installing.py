@@ -44,22 +44,24 @@ class Admin:
         self._undo.callback(self.run, "kubectl", "delete", "--filename", "-", text=built)
         self.run("kubectl", "apply", "--server-side", "--filename", "-", text=built)
 
+    def may(self, hubs_namespace, verb, kind, namespace=""):
+        group = {"priorityclasses": "scheduling.k8s.io", "resourceclaims": "resource.k8s.io"}.get(kind, "")
+        spec = {
+            "user": f"system:serviceaccount:{hubs_namespace}:hub",
+            "resourceAttributes": {"verb": verb, "group": group, "resource": kind, "namespace": namespace},
+        }
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return self.sandbox.api.post(path, {"spec": spec})["status"]["allowed"]
+
     def expect_powers(self, expected, namespace=HUB_NAMESPACE):
         """What the account `hub` may do across the cluster."""
-
-        def may(verb, kind):
-            group = "scheduling.k8s.io" if kind == "priorityclasses" else ""
-            spec = {
-                "user": f"system:serviceaccount:{namespace}:hub",
-                "resourceAttributes": {"verb": verb, "group": group, "resource": kind},
-            }
-            path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-            return self.sandbox.api.post(path, {"spec": spec})["status"]["allowed"]
 
         def check():
             verbs = ("get", "list", "watch", "create", "update", "patch", "delete")
             kinds = ("nodes", "pods", "priorityclasses", "secrets", "configmaps")
-            assert {(verb, kind) for verb in verbs for kind in kinds if may(verb, kind)} == expected
+            assert {
+                (verb, kind) for verb in verbs for kind in kinds if self.may(namespace, verb, kind)
+            } == expected
 
         eventually(check)
 
@@ -74,10 +76,10 @@ class Admin:
 
 def own_overlay(folder, tree, more):
     """As docs/install.md has it."""
-    base, transformer = (
-        os.path.relpath(HELM / "kustomize" / name, folder) for name in (tree, "for-namespace")
+    text = f"resources: [../{tree}]\ntransformers: [../for-namespace]\n{more}"
+    (folder / "kustomization.yaml").write_text(
+        text.replace("..", os.path.relpath(HELM / "kustomize", folder))
     )
-    (folder / "kustomization.yaml").write_text(f"resources: [{base}]\ntransformers: [{transformer}]\n{more}")
     return folder
 
 
@@ -96,11 +98,17 @@ def test_two_releases_each_give_their_own_hub_just_what_their_scope_says(admin):
     admin.expect_powers(READING, OTHER_NAMESPACE)
 
 
-def test_kustomize_serves_two_namespaces(admin, tmp_path):
+def test_kustomize_serves_two_namespaces_and_one_with_dra(admin, tmp_path):
     admin.apply(HELM / "kustomize/base")
-    admin.apply(own_overlay(tmp_path, "openshift", f"namespace: {OTHER_NAMESPACE}"))
+    admin.apply(own_overlay(tmp_path, "openshift", f"namespace: {OTHER_NAMESPACE}\ncomponents: [../dra]"))
     admin.expect_powers(READING)
     admin.expect_powers(READING, OTHER_NAMESPACE)
+    eventually(lambda: admin.may(OTHER_NAMESPACE, "create", "resourceclaims", OTHER_NAMESPACE))
+    assert not admin.may(OTHER_NAMESPACE, "create", "resourceclaims", HUB_NAMESPACE)
+    assert [admin.may(each, "watch", "resourceclaims") for each in (HUB_NAMESPACE, OTHER_NAMESPACE)] == [
+        False,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("scope", "free"), [("cluster", 3), ("namespace", None)])

@@ -16,6 +16,8 @@ from gpu_spawner.checks.visibility import count_left
 from gpu_spawner.cli.options import site_pod
 from gpu_spawner.cli.usage import _api_of
 from gpu_spawner.core.config import parse_config
+from gpu_spawner.core.doctor import examine
+from gpu_spawner.core.doctor.survey import plugin_config_map
 from gpu_spawner.core.documents import InputError, decode, key_lines, parse_documents
 from gpu_spawner.core.fields import Duration
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, GRANT_ANNOTATION, GROUPS_ANNOTATION
@@ -25,20 +27,23 @@ from gpu_spawner.core.quantity import parse_amounts
 from gpu_spawner.core.records import holding_of
 from gpu_spawner.core.request import MalformedRequest, Request, parse_form, parse_request
 from gpu_spawner.core.servers import read_server
+from gpu_spawner.core.sharing.diff import describe, refusal
 from gpu_spawner.core.sharing.manifests import printed
 from gpu_spawner.core.sharing.operator import digest
+from gpu_spawner.core.sharing.plan import holders, make_plan
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.tree import unshared
 from gpu_spawner.core.verify.probe import is_such, own_words, read_devices
 from gpu_spawner.core.workloads.kinds import find_workloads
 from gpu_spawner.core.workloads.placement import give_gpu, give_no_gpu
 from gpu_spawner.core.workloads.text import normalized, rewritten
-from gpu_spawner.core.workloads.tree import unshared
 from gpu_spawner.nvml.granted import mismatch, read_grant
 from gpu_spawner.nvml.sample import blank_device
 from gpu_spawner.sandbox.dra import device
 from gpu_spawner.sandbox.objects import node
 from gpu_spawner.store.period import read_period
+from tests.support.installations import cluster_policy, installation, survey
 from tests.support.nodes import GPU, L4, a100, dra_node, priority_class, t4
 from tests.support.workloads import VERSIONS, workload
 from tests.support.world import World, job
@@ -112,6 +117,46 @@ NODES = [
 ]
 PODS = [t4(), job("t4", {GPU: 1}, initContainers=[_CONTAINER]), _WAITING, priority_class("high", 5)]
 DRA = [*dra_node(devices=(L4, device("NVIDIA A100-SXM4-40GB", 4864, "1g.5gb"))), _CLAIM]
+_PLUGIN_LABEL = "nvidia.com/device-plugin.config"
+_CONFIG_MANAGER = {
+    "name": "config-manager",
+    "env": [{"name": "NODE_LABEL", "value": _PLUGIN_LABEL}, {"name": "CONFIG_FILE_SRCDIR", "value": "/all"}],
+    "volumeMounts": [{"name": "all", "mountPath": "/all"}],
+}
+_PLUGIN = job(
+    "t4", {}, initContainers=[_CONFIG_MANAGER], volumes=[{"name": "all", "configMap": {"name": "keys"}}]
+)
+_PLUGIN["metadata"] |= {
+    "labels": {"app": "plugin"},
+    "ownerReferences": [{"kind": "DaemonSet", "name": "plugin"}],
+}
+_PARTITIONED = a100(
+    slices={"1g.5gb": 7},
+    labels={
+        _PLUGIN_LABEL: "old",
+        "nvidia.com/mig.config": "all-1g.5gb",
+        "nvidia.com/mig.config.state": "pending",
+        "nvidia.com/gpu.compute.major": "8",
+        "nvidia.com/gpu.compute.minor": "0",
+    },
+)
+_PARTITIONED["metadata"]["annotations"] = {
+    "gpu-spawner/sharing-loaded": "old:0",
+    "gpu-spawner/former-plugin-config": "theirs",
+    "gpu-spawner/former-mig-config": "all-disabled",
+}
+_POLICY = cluster_policy(
+    devicePlugin={"enabled": True, "config": {"name": "keys", "default": "theirs"}},
+    migManager={"config": {"name": "layouts"}},
+    mig={"strategy": "single"},
+)
+_POLICY["metadata"]["annotations"] = {"gpu-spawner/former-mig-strategy": "none"}
+_KEYS = {
+    "metadata": {"annotations": {"gpu-spawner/sharing-keys": "old"}},
+    "data": {"old": "flags: {migStrategy: single}\n", "theirs": "version: v1\n"},
+}
+_LAYOUTS = {"data": {"config.yaml": "mig-configs:\n  all-1g.5gb: []\n"}}
+_LIVE = {"node": _PARTITIONED, "pod": job("a100", {GPU: 1}, **_SPEC)}
 _WORLD = World(a100(), t4(replicas=4), *DRA)
 _GRANT = _WORLD.ask(model="A100", mode="exclusive")
 _GPUS = [{**blank_device(0), "name": "NVIDIA A100", "uuid": "GPU-12ab", "memory_total_bytes": 2**35}]
@@ -202,6 +247,21 @@ def _take_back(record):
     _inject(json.dumps(pod), None)
 
 
+def _doctor(objects):
+    node, pod = objects.get("node", t4()), objects.get("pod", _PLUGIN)
+    for findings in examine(survey([node, NODES[3][0]], [pod], CONFIG)).values():
+        assert all(isinstance(name, str) for each in findings for name in each.nodes + each.pods)
+    plugin_config_map(pod)
+
+
+def _sharing(objects):
+    node, pod, *operators = map(objects.get, ("node", "pod", "policy", "keys", "layouts"))
+    cluster = installation([node or t4()], [pod or _PLUGIN], *operators)
+    for entries in (parse_config(CONFIG).sharing, []):
+        plan = make_plan(entries, cluster)
+        "".join([*describe(plan, cluster), *plan.notes, refusal(plan, holders(plan, cluster, ()))])
+
+
 def _annotations(values):
     own = {key: _as_text(value) for key, value in values.items()}
     metadata = {"annotations": _WAITING["metadata"]["annotations"] | own}
@@ -258,6 +318,12 @@ PARSERS = {
     "Nodes": Parser(lambda items: _use(World(*items)), NODES, InputError),
     "Pods": Parser(lambda items: _use(World(*items)), [PODS, [{"kind": "List", "items": PODS}]], InputError),
     "slices and claims": Parser(lambda items: _use(World(*items)), [DRA], InputError),
+    "objects of doctor": Parser(
+        _doctor, [_LIVE, {"node": t4(labels={"pool": "l4"}), "pod": _PLUGIN}], InputError
+    ),
+    "objects of sharing": Parser(
+        _sharing, [_LIVE | {"policy": _POLICY, "keys": _KEYS, "layouts": _LAYOUTS}], InputError
+    ),
     "workload": Parser(
         _inject_object, [workload(kind, containers=[_CONTAINER], **_SPEC) for kind in VERSIONS], InputError
     ),

@@ -1,12 +1,13 @@
 """Checks of what GPU nodes advertise, and of the labels that describe and steer it."""
 
+import re
 from collections.abc import Iterator
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.doctor.findings import Finding
 from gpu_spawner.core.doctor.survey import Host, Survey, Unread, known
-from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL
+from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, WHOLE_CARD
 from gpu_spawner.core.wording import listing
 
 _MIG_STATE = "nvidia.com/mig.config.state"
@@ -93,7 +94,8 @@ def _missing_gpus(host: Host, config: GpuConfig) -> Iterator[Finding]:
 
 def labels(survey: Survey) -> Iterator[Finding]:
     for node in survey.gpu_nodes:
-        cards = node.labels.get("nvidia.com/gpu.count", "")
+        count = node.labels.get("nvidia.com/gpu.count", "")
+        cards = int(count) if re.fullmatch(r"[0-9]{1,9}", count) else 0
         for supply in node.supplies:
             gpu = supply.gpu
             if gpu.name.endswith("(model unknown)"):
@@ -103,11 +105,7 @@ def labels(survey: Survey) -> Iterator[Finding]:
                     f"Run {_LABELLERS[gpu.vendor]} on them.",
                     (node.name,),
                 )
-            elif (
-                (gpu.resource, gpu.mode) == ("nvidia.com/gpu", "exclusive")
-                and cards.isdecimal()
-                and 0 < int(cards) < supply.units
-            ):
+            elif (gpu.resource, gpu.mode) == (WHOLE_CARD, "exclusive") and 0 < cards < supply.units:
                 yield Finding(
                     "warning",
                     "Nodes advertise more GPUs than nvidia.com/gpu.count says they have, and no label says "

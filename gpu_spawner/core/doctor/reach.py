@@ -1,5 +1,6 @@
 """Checks of who can get onto which nodes: taints and tolerations."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,7 +15,13 @@ from gpu_spawner.core.pods import Demand, read_demand
 from gpu_spawner.core.policy import RESERVATION_LABEL
 from gpu_spawner.core.spots import why_closed
 from gpu_spawner.core.taints import Taint, Toleration
+from gpu_spawner.core.tenants import Tenant
 from gpu_spawner.core.wording import listing
+
+_SYSTEM_NAMESPACES = re.compile(
+    r"(kube|openshift|gke)-.*|.*-system|nvidia(-.*)?|.*(gpu-operator|gpu-resources|node-feature-discovery).*"
+)
+_SYSTEM_OWNERS = {"DaemonSet", "Node", "ClusterPolicy"}
 
 
 def hidden_nodes(survey: Survey) -> Iterator[Finding]:
@@ -88,11 +95,8 @@ def _cpu_homes(survey: Survey) -> list[Host]:
     hosts, config = known(survey.hosts), survey.config
     tolerations = list(survey.site.tolerations)
     if config.keep_cpu_tolerations:  # the key says that the site's pods have them
-        tolerations += [
-            Toleration(taint.key, taint.value, taint.effect)
-            for taint in {taint for host in hosts for taint in host.node.taints}
-            if _is_for_gpu_pods(Toleration(taint.key, taint.value, taint.effect), config)
-        ]
+        own = {_toleration_of(taint) for host in hosts for taint in host.node.taints}
+        tolerations += [each for each in own if _is_for_gpu_pods(each, config)]
     draft = {"spec": {"containers": [], "tolerations": [each.to_manifest() for each in tolerations]}}
     placed = read_demand(place_on_cpu(draft, config, [host.node for host in hosts])["spec"])
     pod = Demand(selector=survey.site.selector, tolerations=placed.tolerations)
@@ -114,30 +118,44 @@ def gpu_tolerations(survey: Survey) -> Iterator[Finding]:
         node.name
         for node in survey.gpu_nodes
         for taint in node.taints
-        if taint.repels and _is_for_gpu_pods(Toleration(taint.key, taint.value, taint.effect), config)
+        if taint.repels and _is_for_gpu_pods(_toleration_of(taint), config)
     }
-    for pod in known(survey.cpu_pods):
-        # Tolerating everything is common, and harms nobody until the pod is on a GPU node.
-        if not any(
-            _is_for_gpu_pods(each, config) if each.key else pod.node in guarded for each in pod.tolerations
-        ):
+    for pod in known(survey.pods):
+        if pod.may_use_gpu(config.resources) or _belongs_on_every_node(pod):
             continue
-        if pod.is_users_server:
-            keys = listing(f'"{each.key}"' for each in pod.tolerations if _is_for_gpu_pods(each, config))
+        keys = listing(f'"{each.key}"' for each in pod.demand.tolerations if _is_for_gpu_pods(each, config))
+        # Tolerating everything is common, and harms nobody until the pod is on a GPU node.
+        tolerates_everything = any(not each.key for each in pod.demand.tolerations)
+        if not keys and not (tolerates_everything and pod.node in guarded):
+            continue
+        if pod.labels.get("component") == "singleuser-server":
             yield Finding(
                 "warning",
                 f"Users' servers without a GPU tolerate {keys or 'every taint'}, and can fill GPU nodes.",
                 "Remove the toleration from `singleuser.extraTolerations` or the profile, and list a taint "
                 "of your own in `tolerate`. A running server keeps it until it is restarted.",
-                pods=(pod.name,),
+                pods=(pod.title,),
             )
         else:
             yield Finding(
                 "warning",
                 "Pods that use no GPU tolerate a GPU taint, and can fill GPU nodes.",
                 "Remove the toleration from their workloads, and any request for 0 GPUs, which can add it.",
-                pods=(pod.name,),
+                pods=(pod.title,),
             )
+
+
+def _belongs_on_every_node(pod: Tenant) -> bool:
+    return bool(
+        _SYSTEM_OWNERS.intersection(pod.owners)
+        or _SYSTEM_NAMESPACES.fullmatch(pod.namespace)
+        or pod.demand.priority_class.startswith("system-")
+        or pod.labels.get("component") == "user-placeholder"
+    )
+
+
+def _toleration_of(taint: Taint) -> Toleration:
+    return Toleration(taint.key, taint.value, taint.effect)
 
 
 def _is_for_gpu_pods(toleration: Toleration, config: GpuConfig) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from gpu_spawner.core.config import GpuConfig, Place, describe_place
+from gpu_spawner.core.discovery import Supply
 from gpu_spawner.core.doctor.findings import Finding, Severity
 from gpu_spawner.core.doctor.survey import Survey, known
 from gpu_spawner.core.names import select_models
 from gpu_spawner.core.nodes import Node
+from gpu_spawner.core.policy import Pool
 from gpu_spawner.core.pools import planned_nodes
 from gpu_spawner.core.sharing.nodes import PluginNode, assign
 from gpu_spawner.core.wording import kind_name, listing
@@ -112,15 +114,17 @@ def _sharing(config: GpuConfig, nodes: Sequence[PluginNode]) -> Iterator[Finding
             yield _finding(("sharing", index), f"it is for no node, so {entry.name} divides nothing", fix)
 
 
+def _bears_out(supply: Supply, pool: Pool) -> bool:
+    gpu = supply.gpu
+    may_be_its_model = bool(select_models(pool.model, [gpu.model])) or gpu.name.endswith("(model unknown)")
+    is_its_kind = (gpu.resource, gpu.mode) == (pool.resource, pool.access)
+    return may_be_its_model and is_its_kind and supply.units >= pool.per_node
+
+
 def _pools(config: GpuConfig, running: Sequence[Node]) -> Iterator[Finding]:
     for index, pool in enumerate(config.pools):
         supplies = [supply for node in running if pool.has(node.labels) for supply in node.supplies]
-        if supplies and not any(
-            (supply.gpu.resource, supply.gpu.mode, supply.units >= pool.per_node)
-            == (pool.resource, pool.access, True)
-            and (select_models(pool.model, [supply.gpu.model]) or supply.gpu.name.endswith("unknown)"))
-            for supply in supplies
-        ):
+        if supplies and not any(_bears_out(supply, pool) for supply in supplies):
             has = listing(f"{s.units} {kind_name(s.gpu)} as {s.gpu.resource}" for s in supplies)
             yield _finding(
                 ("pools", index),

@@ -1,27 +1,23 @@
 """What `doctor` has read of a cluster, reduced to what its checks need."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.documents import reading
 from gpu_spawner.core.dra import Slice, publish
 from gpu_spawner.core.nodes import Node, read_node
-from gpu_spawner.core.placement import may_use_unmanaged_gpu, own_gpu_resource
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.quantity import Amounts, parse_amounts
 from gpu_spawner.core.sharing.nodes import PluginNode, plugin_nodes
 from gpu_spawner.core.sharing.settings import KEY_LABEL
-from gpu_spawner.core.taints import Toleration
+from gpu_spawner.core.tenants import Tenant
+from gpu_spawner.core.tree import Object, text_at, texts_at
 
 # Node Feature Discovery's, for an NVIDIA card. They need no driver.
 _PCI_LABELS = tuple(f"feature.node.kubernetes.io/pci-{id_}10de.present" for id_ in ("", "0300_", "0302_"))
-_SYSTEM_NAMESPACES = re.compile(
-    r"(kube|openshift|gke)-.*|.*-system|nvidia(-.*)?|.*(gpu-operator|gpu-resources|node-feature-discovery).*"
-)
-_SYSTEM_OWNERS = ("DaemonSet", "Node", "ClusterPolicy")
 
 Value = TypeVar("Value")
 
@@ -63,7 +59,7 @@ class Account:
 
 @dataclass(frozen=True, slots=True)
 class Host:
-    """A node, with what admission has no use for: a CPU node's labels, for one."""
+    """A node, with what admission has no use for."""
 
     node: Node
     capacity: Amounts
@@ -83,14 +79,6 @@ class Host:
                 hardware.card_of_instance_type(labels.get(key, "")) for key in hardware.INSTANCE_TYPE_LABELS
             )
         )
-
-
-@dataclass(frozen=True, slots=True)
-class CpuPod:
-    name: str
-    node: str | None
-    tolerations: tuple[Toleration, ...]
-    is_users_server: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +110,7 @@ class Survey:
     denied: Collection[Permission] | Unread | None
     """None if there is no such account."""
     hosts: Sequence[Host] | Unread
-    cpu_pods: Sequence[CpuPod] | Unread
+    pods: Sequence[Tenant] | Unread
     runtime_classes: Collection[str] | Unread
     plugin_configs: Mapping[str, PluginConfig | None] | Unread
     """For each node with the sharing label, the one that its plugin reads."""
@@ -138,18 +126,21 @@ class Survey:
         return [host.node for host in known(self.hosts) if host.node.has_gpus]
 
 
-def read_host(manifest: Mapping[str, Any], config: GpuConfig, age_seconds: float) -> Host:
-    metadata, spec, status = (manifest.get(part) or {} for part in ("metadata", "spec", "status"))
-    node = replace(read_node(manifest, config.resources), labels=metadata.get("labels") or {})
-    is_leaving = metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in node.taints)
-    return Host(
-        node,
-        parse_amounts(status.get("capacity")),
-        is_ready=any((c["type"], c["status"]) == ("Ready", "True") for c in status.get("conditions") or ()),
-        is_in_service=not (spec.get("unschedulable") or is_leaving),
-        age_seconds=age_seconds,
-        for_sharing=next(iter(plugin_nodes([manifest])), None),
-    )
+def read_host(manifest: Object, config: GpuConfig, age_seconds: float) -> Host:
+    for_sharing = next(iter(plugin_nodes([manifest])), None)
+    with reading(f"node {text_at(manifest, 'metadata', 'name')}"):
+        metadata, spec, status = (manifest.get(part) or {} for part in ("metadata", "spec", "status"))
+        node = read_node(manifest, config.resources)
+        is_leaving = metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in node.taints)
+        conditions = {each["type"]: each["status"] for each in status.get("conditions") or ()}
+        return Host(
+            node,
+            parse_amounts(texts_at(status, "capacity")),
+            is_ready=conditions.get("Ready") == "True",
+            is_in_service=not (spec.get("unschedulable") or is_leaving),
+            age_seconds=age_seconds,
+            for_sharing=for_sharing,
+        )
 
 
 def with_slices(hosts: Sequence[Host], slices: Sequence[Slice]) -> list[Host]:
@@ -162,33 +153,15 @@ def offers_dra(hosts: Sequence[Host] | Unread) -> bool:
     return any(hardware.is_dra_resource(supply.gpu.resource) for supply in supplies)
 
 
-def read_cpu_pod(pod: dict[str, Any], config: GpuConfig) -> CpuPod | None:
-    """None for a pod that uses a GPU, or that has a reason to be on every node."""
-    metadata, spec = pod["metadata"], pod["spec"]
-    component = (metadata.get("labels") or {}).get("component")
-    if (
-        any(owner["kind"] in _SYSTEM_OWNERS for owner in metadata.get("ownerReferences") or ())
-        or _SYSTEM_NAMESPACES.fullmatch(metadata["namespace"])
-        or spec.get("priorityClassName", "").startswith("system-")
-        or component == "user-placeholder"
-        or own_gpu_resource(pod, config)
-        or may_use_unmanaged_gpu(pod)
-    ):
-        return None
-    return CpuPod(
-        f"{metadata['namespace']}/{metadata['name']}",
-        spec.get("nodeName"),
-        tuple(map(Toleration.from_manifest, spec.get("tolerations") or ())),
-        is_users_server=component == "singleuser-server",
-    )
-
-
-def plugin_config_maps(spec: Mapping[str, Any]) -> Iterator[str]:
-    """Where the device plugin's config manager looks up the label: the same with and without the Operator."""
-    sources = {v["name"]: v["configMap"]["name"] for v in spec.get("volumes") or () if "configMap" in v}
-    for container in (*(spec.get("initContainers") or ()), *spec["containers"]):
-        environment = {item["name"]: item.get("value") for item in container.get("env") or ()}
-        if environment.get("NODE_LABEL") == KEY_LABEL:
-            for mount in container.get("volumeMounts") or ():
-                if mount["mountPath"] == environment.get("CONFIG_FILE_SRCDIR") and mount["name"] in sources:
-                    yield sources[mount["name"]]
+def plugin_config_map(pod: Object) -> str | None:
+    """Where a device plugin's config manager looks up the label: the same with and without the Operator."""
+    with reading(f"pod {text_at(pod, 'metadata', 'name')}"):
+        spec = pod["spec"]
+        sources = {each["name"]: text_at(each, "configMap", "name") for each in spec.get("volumes") or ()}
+        for container in (*(spec.get("initContainers") or ()), *spec["containers"]):
+            environment = {item["name"]: item.get("value") for item in container.get("env") or ()}
+            if environment.get("NODE_LABEL") == KEY_LABEL:
+                mounts = {each["mountPath"]: each["name"] for each in container.get("volumeMounts") or ()}
+                if name := sources.get(mounts.get(environment.get("CONFIG_FILE_SRCDIR"))):
+                    return name
+    return None

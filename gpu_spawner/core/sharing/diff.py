@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gpu_spawner.core.sharing.operator import SETTING_PATHS, Installation
 from gpu_spawner.core.sharing.plan import Plan
+from gpu_spawner.core.tenants import Tenant
 from gpu_spawner.core.wording import listing
 
 
@@ -27,7 +28,7 @@ def _changes(plan: Plan, cluster: Installation) -> Iterator[str]:
             yield f"Node {node.name}:"
             yield from _values((label, old, new) for label, (old, new) in node.labels.items())
     if plan.restarts_all:
-        yield f"ClusterPolicy {cluster.policy['metadata']['name']}:"
+        yield f"ClusterPolicy {cluster.policy.name}:"
         yield from _values(zip(SETTING_PATHS, plan.settings_before, plan.settings, strict=True))
         yield "The GPU Operator then restarts the device plugin on every GPU node."
     elif restarted := [node.name for node in plan.nodes if node.needs_restart]:
@@ -40,13 +41,13 @@ def _values(changes: Iterable[tuple[str, str, str]]) -> Iterator[str]:
             yield from (f"{sign} {name}: {value}" for sign, value in (("-", old), ("+", new)) if value)
 
 
-def refusal(plan: Plan, holders: Sequence[tuple[str, str]]) -> str:
+def refusal(plan: Plan, holders: Sequence[Tenant]) -> str:
     why = (
         "a change to the ClusterPolicy restarts the plugin on every GPU node, and "
         if plan.restarts_all
         else ""
     )
-    pods = "".join(f"\n  {pod} on {node}" for node, pod in holders)
+    pods = "".join(f"\n  {pod.title} on {pod.node}" for pod in holders)
     return (
         f"nothing was changed: {why}these pods hold GPUs on nodes that would change:{pods}\n"
         "Cordon those nodes, stop the pods or wait for them, and run this again."

@@ -1,17 +1,19 @@
 """Which `sharing` entry is for which node of a live cluster, and whether its cards can do that."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from gpu_spawner.core import hardware, mig
+from gpu_spawner.core import mig
 from gpu_spawner.core.config import ConfigError, Place
 from gpu_spawner.core.discovery import discover
+from gpu_spawner.core.documents import reading
 from gpu_spawner.core.names import select_models
-from gpu_spawner.core.nodes import GPU_PRESENT_LABEL, read_node
+from gpu_spawner.core.nodes import GPU_PRESENT_LABEL, Node, read_node
 from gpu_spawner.core.sharing.manifests import PRODUCT_LABEL
 from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, WHOLE_CARD, SharingEntry, card_problems
+from gpu_spawner.core.tree import Object, text_at, texts_at
 from gpu_spawner.core.wording import listing
 
 
@@ -38,35 +40,61 @@ class PluginNode:
         """Once it has this layout. Slices can also have been made by hand, with no label."""
         return layout not in ("", mig.NO_LAYOUT) or (layout == self.layout and self.has_slices)
 
-    def has(self, selector: Mapping[str, str]) -> bool:
-        """Sharing adds to the product's label, which must not end the match."""
-        product = self.labels.get(PRODUCT_LABEL, "")
-        plain = (PRODUCT_LABEL, re.sub(r"(-MIG-.+|-SHARED)$", "", product))
-        return all(pair == plain or pair in self.labels.items() for pair in selector.items())
+    def is_for(self, entry: SharingEntry, models: Collection[str]) -> bool:
+        """`models` are those that the entry's `model` selects."""
+        labels, selector = self.labels, entry.node_selector
+        # Feature discovery takes its labels away while it restarts, which must not undo the node's entry.
+        if PRODUCT_LABEL not in labels and self.key == entry.name:
+            # A cloud's label may still name the model, in fewer words.
+            is_other = (
+                self.model and self.model not in models and not select_models(self.model, [entry.model or ""])
+            )
+            return not is_other and all(
+                labels.get(key) == value or (key not in labels and key.startswith("nvidia.com/"))
+                for key, value in selector.items()
+            )
+        # Sharing adds to the product's label, which must not end the match either.
+        plain = (PRODUCT_LABEL, re.sub(r"(-MIG-.+|-SHARED)$", "", labels.get(PRODUCT_LABEL, "")))
+        return self.model in models and all(
+            pair == plain or pair in labels.items() for pair in selector.items()
+        )
 
 
-def plugin_nodes(manifests: Iterable[Mapping[str, Any]]) -> list[PluginNode]:
+class Target(NamedTuple):
+    """A node, with the ConfigMap's key and the MIG layout that it is to have."""
+
+    node: PluginNode
+    key: str
+    layout: str
+
+
+def plugin_nodes(manifests: Iterable[Object]) -> list[PluginNode]:
     nodes = []
     for manifest in manifests:
-        metadata = manifest["metadata"]
-        labels = metadata.get("labels") or {}
-        gpus = [each.gpu for each in read_node(manifest, {}).supplies]
-        is_labelled = (
-            labels.get(GPU_PRESENT_LABEL) == "true" or PRODUCT_LABEL in labels or KEY_LABEL in labels
-        )
-        if is_labelled or any(hardware.vendor_of(gpu.resource) == "NVIDIA" for gpu in gpus):
+        with reading(f"node {text_at(manifest, 'metadata', 'name')}"):
+            node = read_node(manifest, {})
+        if _has_plugin(node):
             # From the labels alone, since a node advertises nothing while its plugin restarts.
-            model = next(discover(labels, {WHOLE_CARD: 1}, {})).gpu.model
+            model = next(discover(node.labels, {WHOLE_CARD: 1}, {})).gpu.model
             nodes.append(
                 PluginNode(
-                    metadata["name"],
-                    labels,
-                    metadata.get("annotations") or {},
+                    node.name,
+                    node.labels,
+                    texts_at(manifest, "metadata", "annotations"),
                     "" if model == "NVIDIA-GPU" else model,
-                    has_slices=any(gpu.mig_profile for gpu in gpus),
+                    has_slices=any(supply.gpu.mig_profile for supply in node.supplies),
                 )
             )
     return nodes
+
+
+def _has_plugin(node: Node) -> bool:
+    return (
+        node.labels.get(GPU_PRESENT_LABEL) == "true"
+        or PRODUCT_LABEL in node.labels
+        or KEY_LABEL in node.labels
+        or any(supply.gpu.vendor == "NVIDIA" for supply in node.supplies)
+    )
 
 
 def assign(entries: Sequence[SharingEntry], nodes: Sequence[PluginNode]) -> dict[str, SharingEntry]:
@@ -77,9 +105,7 @@ def assign(entries: Sequence[SharingEntry], nodes: Sequence[PluginNode]) -> dict
     for index, entry in enumerate(entries):
         models = select_models(entry.model, all_models) if entry.model else all_models
         for node in nodes:
-            # Feature discovery takes its labels away while it restarts.
-            has_model = node.model in models or (not node.model and node.key == entry.name)
-            if entry.is_default or not has_model or not node.has(entry.node_selector):
+            if entry.is_default or not node.is_for(entry, models):
                 continue
             if (first := assigned.setdefault(node.name, entry)) is not entry:
                 problem = f"{first.name} is for the same nodes: narrow one of them by model or node_selector"
@@ -88,11 +114,10 @@ def assign(entries: Sequence[SharingEntry], nodes: Sequence[PluginNode]) -> dict
     return assigned
 
 
-def check_cards(entries: Sequence[SharingEntry], planned: Iterable[tuple[PluginNode, str, str]]) -> None:
-    """Each node comes with the key and the layout that it is to have."""
+def check_cards(entries: Sequence[SharingEntry], targets: Iterable[Target]) -> None:
     places = {entry.name: index for index, entry in enumerate(entries)}
     problems: list[tuple[Place, str, str]] = []
-    for node, key, layout in planned:
+    for node, key, layout in targets:
         if key not in places:
             continue
         entry = entries[places[key]]
@@ -108,7 +133,7 @@ def check_cards(entries: Sequence[SharingEntry], planned: Iterable[tuple[PluginN
 
 def _capability(labels: Mapping[str, str]) -> tuple[int, int] | None:
     major, minor = (labels.get(f"nvidia.com/gpu.compute.{part}", "") for part in ("major", "minor"))
-    return (int(major), int(minor)) if major.isdecimal() and minor.isdecimal() else None
+    return (int(major), int(minor)) if re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", f"{major}.{minor}") else None
 
 
 def _refuse(problems: Iterable[tuple[Place, str, str]]) -> None:

@@ -1,16 +1,17 @@
 """One test pod, from its creation to its outcome."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
+from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.pending import Explanation, explain, explain_rejection, explain_status, hopeless
+from gpu_spawner.core.tree import Object
 from gpu_spawner.core.verify.probe import Device, is_simulated, is_such, own_words, read_devices
-from gpu_spawner.core.wording import duration, kind_name, listing
+from gpu_spawner.core.wording import duration, kind_name
 
-Object = Mapping[str, Any]
 Result = Literal["passed", "failed", "skipped", "unproven"]
 
 # The explanations are worded for a user, and here an admin reads them.
@@ -85,31 +86,37 @@ class Follower:
         report, gpu = terminated.get("message") or "", self._grant.gpu
         assert gpu, "admission always names the kind"
         devices = tuple(read_devices(report))
-        said = f" It said: {own_words(report)}" if own_words(report) else ""
-        if terminated["exitCode"]:
-            self._end("failed", f"The pod ended with status {terminated['exitCode']}.{said}")
-        elif not devices:
-            hint = "Check the node's driver and container toolkit, and whether it needs `pod.runtime_class`."
-            self._end("failed", f"The pod saw no GPU. {hint}{said}")
-        elif len(devices) > 1:
-            hint = "The node shows pods GPUs that are not theirs; does the image or a webhook ask for all?"
-            self._end("failed", f"The pod asked for 1 GPU and saw {len(devices)}. {hint}")
-        elif not is_such(devices[0], gpu):
-            hint = "The node's labels do not describe all of its cards."
-            self._end("failed", f"The pod asked for {kind_name(gpu)} and saw {devices[0]}. {hint}")
-        else:
-            self._end("passed", f"The pod saw {listing(map(str, devices))} on {self._node}.")
-        assert self.outcome
-        self.outcome = replace(
-            self.outcome,
-            devices=devices,
-            simulated=is_simulated(report),
-            started_at=terminated.get("startedAt"),
-            finished_at=terminated.get("finishedAt"),
+        fault = _fault(terminated["exitCode"], devices, gpu, own_words(report))
+        self.news = fault or f"The pod saw {devices[0]} on {self._node}."
+        self.outcome = Outcome(
+            self.name,
+            "failed" if fault else "passed",
+            self.news,
+            self._node,
+            devices,
+            is_simulated(report),
+            terminated.get("startedAt"),
+            terminated.get("finishedAt"),
         )
 
     def _end(self, result: Result, message: str) -> None:
         self.outcome, self.news = Outcome(self.name, result, message, self._node), message
+
+
+def _fault(exit_code: int, devices: Sequence[Device], gpu: Gpu, words: str) -> str | None:
+    said = f" It said: {words}" if words else ""
+    if exit_code:
+        return f"The pod ended with status {exit_code}.{said}"
+    if not devices:
+        hint = "Check the node's driver and container toolkit, and whether it needs `pod.runtime_class`."
+        return f"The pod saw no GPU. {hint}{said}"
+    if len(devices) > 1:
+        hint = "The node shows pods GPUs that are not theirs; does the image or a webhook ask for all?"
+        return f"The pod asked for 1 GPU and saw {len(devices)}. {hint}"
+    if not is_such(devices[0], gpu):
+        hint = "The node's labels do not describe all of its cards."
+        return f"The pod asked for {kind_name(gpu)} and saw {devices[0]}. {hint}"
+    return None
 
 
 def _reworded(explanation: Explanation) -> str:

@@ -8,6 +8,7 @@ from gpu_spawner.core.admission import admit
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.flags import with_flags
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.narrowing import Refused, suitable
@@ -51,8 +52,8 @@ class Planner:
         try:
             offers = by_kind(suitable(request, spots, snapshot, self.allowance))
         except Refused as refused:
-            cause = refused.cause.replace(", so gpu_count must be 0", "").replace("gpu_mig_", "gpu_mig-")
-            raise InputError(f"{cause.replace('gpu_', '--')} See `gpu-spawner inventory`.") from None
+            cause = with_flags(refused.cause.replace(", so gpu_count must be 0", ""))
+            raise InputError(f"{cause} See `gpu-spawner inventory`.") from None
         names = (f"gpu-verify-{self.settings.run}-{number}" for number in count(1))
         if replicas > 1:
             kinds = [gpu for gpu in offers if gpu.sharing] or list(offers)

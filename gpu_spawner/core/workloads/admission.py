@@ -6,12 +6,13 @@ from dataclasses import replace
 from gpu_spawner.core.admission import admit
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.flags import with_flags
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.core.limits import Allowance
 from gpu_spawner.core.nodes import HOSTNAME_LABEL, Node
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.policy import RESERVATION_LABEL, Reservation
-from gpu_spawner.core.request import REQUEST_KEYS, Request
+from gpu_spawner.core.request import Request
 from gpu_spawner.core.selectors import Pin, Requirement
 from gpu_spawner.core.snapshot import Snapshot
 from gpu_spawner.core.spots import find_spots
@@ -19,7 +20,6 @@ from gpu_spawner.core.verdicts import Refusal, Verdict
 from gpu_spawner.core.wording import kind_name
 
 _WORDS = {
-    **{key: f"--{key.removeprefix('gpu_').replace('_', '-')}" for key in sorted(REQUEST_KEYS, reverse=True)},
     "one server": "one pod",
     "the server needs": "the pod needs",
     "the site's": "the manifest's",
@@ -27,11 +27,11 @@ _WORDS = {
 }
 
 
-def reworded(message: str) -> str:
+def _reworded(message: str) -> str:
     """A message of the hub's, for the command line."""
     for theirs, ours in _WORDS.items():
         message = message.replace(theirs, ours)
-    return message
+    return with_flags(message)
 
 
 def admit_later(
@@ -51,7 +51,7 @@ def admit_later(
         return admit(asked, lambda model: [draft], cluster, config, allowance)
 
     def explain(refusal: Refusal) -> str:
-        message = reworded(refusal.message)
+        message = _reworded(refusal.message)
         return (
             message.replace("This cluster", f"The reservation {reservation.name}") if reservation else message
         )

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import Any
 
 from gpu_spawner.core.placement import Manifest
-from gpu_spawner.core.workloads.tree import get, put
+from gpu_spawner.core.tree import get, put
 
 _POD, _CONTAINER = ("attributes", "pod-overrides"), ("attributes", "container-overrides")
 _PASSED_ON = ("limits", "claims")

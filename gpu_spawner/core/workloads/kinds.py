@@ -6,8 +6,8 @@ from typing import Any
 
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.placement import Manifest
+from gpu_spawner.core.tree import Path, get, put, unshared
 from gpu_spawner.core.workloads import devfile
-from gpu_spawner.core.workloads.tree import Path, get, put, unshared
 
 OWNER_LABELS = "ownerLabels"
 """Beside a pod's `metadata` and `spec`: the labels of the object that makes it, where Kueue looks."""

@@ -1,12 +1,10 @@
 """The hub's placement, for the pod of a workload."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from gpu_spawner.core import hardware
 from gpu_spawner.core.config import GpuConfig
-from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.documents import InputError, reading
 from gpu_spawner.core.dra_claims import needs_claim
 from gpu_spawner.core.placement import (
     Manifest,
@@ -19,12 +17,12 @@ from gpu_spawner.core.pods import container_requests, read_demand
 from gpu_spawner.core.policy import Reservation
 from gpu_spawner.core.request import Request
 from gpu_spawner.core.snapshot import Snapshot
+from gpu_spawner.core.tree import get
 from gpu_spawner.core.wording import gpus, kind_name, listing
 from gpu_spawner.core.workloads.admission import admit_later
 from gpu_spawner.core.workloads.kinds import OWNER_LABELS, Workload
 from gpu_spawner.core.workloads.queues import enqueue
 from gpu_spawner.core.workloads.templates import attach_template
-from gpu_spawner.core.workloads.tree import get
 from gpu_spawner.core.workloads.undo import as_written, displaced, with_record
 
 _SIDECAR_WORDS = {
@@ -42,7 +40,7 @@ _UNMANAGED = "it seems to get a GPU in a way of its own, such as a ResourceClaim
 
 
 def has_container(workload: Workload, name: str) -> bool:
-    with _blaming(workload):
+    with reading(workload.title):
         return any(each["name"] == name for each in workload.read_pod()["spec"]["containers"])
 
 
@@ -55,7 +53,7 @@ def give_gpu(
     container: str | None = None,
 ) -> tuple[list[str], list[Manifest]]:
     """Edits the workload in place. Returns what its author should be told, and the objects that it needs."""
-    with _blaming(workload):
+    with reading(workload.title):
         current = workload.read_pod()
         if node := current["spec"].get("nodeName"):
             raise InputError(f"its nodeName sends it to {node} past the scheduler: remove that line")
@@ -81,7 +79,7 @@ def give_gpu(
 
 def give_no_gpu(workload: Workload, config: GpuConfig) -> list[str]:
     """Edits the workload in place, and returns what its author should be told."""
-    with _blaming(workload):
+    with reading(workload.title):
         written = _as_written(workload.read_pod())
         draft = withdraw_own_request(written, config, ())
         if may_use_unmanaged_gpu(draft):
@@ -112,15 +110,3 @@ def _receiver(pod: Manifest, workload: Workload, config: GpuConfig) -> str:
     default = get(pod, "metadata", "annotations", "kubectl.kubernetes.io/default-container")
     likely = (name for name in names if _SIDECAR_WORDS.isdisjoint(name.split("-")))
     return next(name for name in (*holders, default, workload.name, *likely, *names) if name in names)
-
-
-@contextmanager
-def _blaming(workload: Workload) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise InputError(f"{workload.title}: an item in its pod has no {error}") from None
-    except (ValueError, ArithmeticError) as error:
-        raise InputError(f"{workload.title}: {error}") from None
-    except (TypeError, AttributeError):
-        raise InputError(f"{workload.title}: a field is not of the type that Kubernetes gives it") from None

@@ -5,8 +5,8 @@ import re
 
 from gpu_spawner.core.placement import Manifest
 from gpu_spawner.core.queues import KUEUE_LABEL, Scheduler
+from gpu_spawner.core.tree import get, put
 from gpu_spawner.core.workloads.kinds import OWNER_LABELS, Workload
-from gpu_spawner.core.workloads.tree import get, put
 
 # YuniKorn also reads each of its labels as an annotation, and from these older labels.
 _OLDER_LABELS = {

@@ -7,8 +7,8 @@ from typing import Any
 from gpu_spawner.core.dra_claims import template_for
 from gpu_spawner.core.grant import DRA_CLAIM, Grant
 from gpu_spawner.core.placement import Manifest
+from gpu_spawner.core.tree import get, put
 from gpu_spawner.core.workloads.kinds import Workload, find_workloads
-from gpu_spawner.core.workloads.tree import get, put
 
 _SOURCE = "resourceClaimTemplateName"
 Address = tuple[str, str]

@@ -7,7 +7,8 @@ would also change meanings, since no Python library reads plain words (`y`, `1e3
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -15,7 +16,8 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from gpu_spawner.core.documents import InputError, parse_documents
+from gpu_spawner.core.documents import InputError, looks_like_json, parse_documents
+from gpu_spawner.core.tree import frozen, get
 
 _TAG = "tag:yaml.org,2002:"
 _ALIAS = re.compile(r"\*[^\s,\]}]+")
@@ -35,7 +37,7 @@ def rewritten(text: str, before: Sequence[Any], after: Sequence[Any], added: Seq
     """
     if before == after and not added:
         return text
-    if re.match(r'\s*(\[\s*)?\{\s*"', text) and not re.search(r"^---", text, re.MULTILINE):
+    if looks_like_json(text) and not re.search(r"^---", text, re.MULTILINE):
         documents = (each for each in (*added, *after) if each is not None)
         return "".join(json.dumps(each, indent=2, ensure_ascii=False) + "\n" for each in documents)
     roots = yaml.compose_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -174,19 +176,19 @@ def _is_block(node: Node) -> bool:
 
 def _origins(old: Sequence[Any], new: Sequence[Any]) -> list[int | None]:
     """For each new item, the old one that is equal, or else has its name, or else had its place."""
-
-    def name(item: Any) -> object:
-        return item.get("name") if isinstance(item, dict) else None
-
     origins: list[int | None] = [i if old[i : i + 1] == [item] else None for i, item in enumerate(new)]
-    unused = sorted(set(range(len(old))).difference(origins))
-    for key in (lambda item: item, name):
+    for likeness in (frozen, _name):
+        unused: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+        for index in sorted(set(range(len(old))).difference(origins)):
+            unused[likeness(old[index])].append(index)
         for place, item in enumerate(new):
-            if origins[place] is None:
-                origins[place] = index = next((i for i in unused if key(old[i]) == key(item)), None)
-                if index is not None:
-                    unused.remove(index)
+            if origins[place] is None and (alike := unused[likeness(item)]):
+                origins[place] = alike.popleft()
     return origins
+
+
+def _name(item: Any) -> Hashable:
+    return frozen(get(item, "name"))
 
 
 def _node(node: Node | None, old: Any, new: Any) -> Node:

@@ -13,7 +13,7 @@ from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.grant import CLAIM_ANNOTATION, DRA_CLAIM, GPU_LABEL, GRANT_ANNOTATION, Grant
 from gpu_spawner.core.placement import SHM_VOLUME, Manifest
 from gpu_spawner.core.selectors import PREFERRED, REQUIRED
-from gpu_spawner.core.workloads.tree import get, put, unshared
+from gpu_spawner.core.tree import frozen, get, put, unshared
 
 RECORD_ANNOTATION = "gpu-spawner/injected"
 
@@ -56,8 +56,7 @@ def displaced(written: Manifest, placed: Manifest) -> list[str]:
     def walk(changes: Manifest, path: tuple[str, ...]) -> Iterator[str]:
         for key, change in changes.items():
             if key == REQUIRED:
-                kept = _expressions(get(placed, *path, key))
-                gone = (e for e in _expressions(change["was"]) if e not in kept)
+                gone = _expressions_only_in(change["was"], get(placed, *path, key))
                 yield from (f"the affinity for {expression['key']}" for expression in gone)
             elif isinstance(change, dict):
                 yield from walk(change, (*path, key))
@@ -103,7 +102,7 @@ def _changes(before: Manifest, after: Manifest) -> Manifest:
         if old == new:
             continue
         if key == REQUIRED:
-            ours = {_digest(each) for each in _expressions(new) if each not in _expressions(old)}
+            ours = set(map(_digest, _expressions_only_in(new, old)))
             changes[key] = {"was": old or None, "became": _digest(new), "added": sorted(ours)}
         elif not isinstance(new if old is None else old, dict | list):
             changes[key] = [] if old is None else [old]
@@ -116,12 +115,13 @@ def _changes(before: Manifest, after: Manifest) -> Manifest:
 
 def _list_changes(key: str, before: list[Manifest], after: list[Manifest]) -> Manifest:
     now = {_identity(key, item): item for item in after}
+    kept = set(map(frozen, after))
     changes: Manifest = {name: [] for name in now}
     for index, item in enumerate(before):
         name = _identity(key, item)
         if key in _CONTAINERS and (inner := _changes(item, now[name])):
             changes[name] = inner
-        elif key in _CONTAINERS or item in after:
+        elif key in _CONTAINERS or frozen(item) in kept:
             changes.pop(name, None)
         else:
             changes[name] = [item, index]
@@ -155,11 +155,16 @@ def _expressions(required: Manifest | None) -> list[Manifest]:
     return [expression for term in terms for expression in term.get("matchExpressions") or ()]
 
 
+def _expressions_only_in(required: Manifest | None, other: Manifest | None) -> list[Manifest]:
+    others = set(map(frozen, _expressions(other)))
+    return [each for each in _expressions(required) if frozen(each) not in others]
+
+
 def _stripped(required: Manifest | None, ours: list[str]) -> Manifest | None:
     """Node affinity that was edited by hand since, less our expressions."""
-    terms: list[Manifest] = []
-    for term in get(required, "nodeSelectorTerms") or ():
+    terms = get(required, "nodeSelectorTerms") or ()
+    for term in terms:
         theirs = [each for each in term.get("matchExpressions") or () if _digest(each) not in ours]
         put(term, ("matchExpressions",), theirs)
-        terms += [term] if term and term not in terms else []
-    return {"nodeSelectorTerms": terms} if terms else None
+    distinct = {frozen(term): term for term in terms if term}
+    return {"nodeSelectorTerms": list(distinct.values())} if distinct else None
