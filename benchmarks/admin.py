@@ -6,6 +6,8 @@ Run it from the checkout: .venv/bin/python -m benchmarks.admin
 import statistics
 import time
 
+import psutil
+
 from benchmarks.ledger import longest_wait
 from gpu_spawner.sandbox.cluster import HUB_NAMESPACE, Sandbox
 from gpu_spawner.sandbox.objects import pod
@@ -34,11 +36,17 @@ def measure(hub, session, route):
     def view():
         return [session.get(f"{hub.url}/{route}") for _ in range(ROUNDS)]
 
+    process = psutil.Process(hub.hub.process.popen.pid)
+    before = sum(process.cpu_times()[:2])
+    view()
+    cpu = (sum(process.cpu_times()[:2]) - before) / ROUNDS  # unlike the others, it holds on a busy machine
     wait, answers = longest_wait(hub, view)
     assert all(each.ok and "no charts" not in each.text for each in answers)
     median = statistics.median(each.elapsed.total_seconds() for each in answers)
     size = len(answers[-1].content) / 1000
-    print(f"/hub/{route}: median {median:.2f} s, {size:.0f} kB, longest wait {wait * 1000:.0f} ms")
+    print(
+        f"/hub/{route}: median {median:.2f} s, CPU {cpu:.2f} s, {size:.0f} kB, longest wait {wait * 1000:.0f} ms"
+    )
 
 
 def main():

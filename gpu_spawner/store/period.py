@@ -20,8 +20,9 @@ def read_period(since: str | None, until: str | None, now: float) -> tuple[float
 def _moment(name: str, text: str | None, now: float, default: float) -> float:
     if not (text := (text or "").strip()):
         return default
-    if ago := re.fullmatch(r"([0-9]{1,6}) *([wdhms])", text.lower()):
-        return now - int(ago[1]) * _SECONDS[ago[2]]
+    # Not `M`: whoever writes that means months, and would get minutes.
+    if ago := re.fullmatch(r"([0-9]{1,6}) *([wdhmsWDHS])", text):
+        return now - int(ago[1]) * _SECONDS[ago[2].lower()]
     try:
         # The plus of a time zone becomes a space in a URL that was typed by hand.
         moment = datetime.fromisoformat(re.sub(r"(:[0-9.]+) ([0-9:]+)$", r"\1+\2", text[:60].upper()))

@@ -188,6 +188,6 @@ def test_times():
     assert read_period("2026-03-02", "2026-03-02t09:00z", now) == (MONDAY, at(9))
     assert read_period("2026-03-02 02:00", "2026-03-02T09:00 02:00", now) == (at(2), at(7))
     assert read_period("2D", "90m", now) == (at(52), at(98.5))
-    for since, until in (("soon", None), ("2026-13-01", None), (None, "9" * 999), ("1d", "2d")):
+    for since, until in (("soon", None), ("1M", None), ("2026-13-01", None), (None, "9" * 999), ("1d", "2d")):
         with pytest.raises(InputError, match=r"since|until"):
             read_period(since, until, now)
