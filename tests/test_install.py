@@ -111,7 +111,7 @@ def test_the_wheel(home, sandbox):
     without_extra = subprocess.run([program, "demo"], capture_output=True, text=True)
     assert (without_extra.returncode, "`demo` extra" in without_extra.stderr) == (1, True)
 
-    install(home, f"{wheel}[demo]")
+    run(ROOT / "scripts/install", home / "venv", f"{wheel}[demo]", cwd=home)
     with demo(home, signal.SIGINT) as (url, kubeconfig), chromium() as browser:
 
         def open_lab(page, name):
