@@ -44,9 +44,8 @@ def measure(hub, session, route):
     assert all(each.ok and "no charts" not in each.text for each in answers)
     median = statistics.median(each.elapsed.total_seconds() for each in answers)
     size = len(answers[-1].content) / 1000
-    print(
-        f"/hub/{route}: median {median:.2f} s, CPU {cpu:.2f} s, {size:.0f} kB, longest wait {wait * 1000:.0f} ms"
-    )
+    times = f"median {median:.2f} s, CPU {cpu:.2f} s, longest wait of another request {wait * 1000:.0f} ms"
+    print(f"/hub/{route}: {size:.0f} kB, {times}")
 
 
 def main():
