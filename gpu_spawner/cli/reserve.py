@@ -137,14 +137,10 @@ def _print_tenants(pods: Sequence[Tenant], taint: Taint, config: GpuConfig) -> N
         print_table(("NODE", "POD", "USER", "GPUS"), rows)
     else:
         click.echo("\nNobody is running on them.")
-    if shut_out := listing(
-        pod.owners["DaemonSet"]
-        for pod in pods
-        if "DaemonSet" in pod.owners and not any(each.tolerates(taint) for each in pod.demand.tolerations)
-    ):
+    if shut_out := [pod for pod in pods if "DaemonSet" in pod.owners and not pod.tolerates(taint)]:
+        names = listing(pod.owners["DaemonSet"] for pod in shut_out)
         click.echo(
-            f"These DaemonSets do not tolerate {taint}, and could not replace a pod there: {shut_out}.",
-            err=True,
+            f"These DaemonSets do not tolerate {taint}, and could not replace a pod there: {names}.", err=True
         )
 
 

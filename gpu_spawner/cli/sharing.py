@@ -7,10 +7,11 @@ from gpu_spawner.cli.options import check_standard_input, cluster_options, plain
 from gpu_spawner.core.config import GpuConfig
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.fields import ObjectName
-from gpu_spawner.core.sharing.diff import describe, refusal
+from gpu_spawner.core.sharing.diff import describe
+from gpu_spawner.core.sharing.harm import check_harmless
 from gpu_spawner.core.sharing.manifests import DEFAULT_NAME, DEFAULT_NAMESPACE, printed
 from gpu_spawner.core.sharing.operator import Installation
-from gpu_spawner.core.sharing.plan import Plan, holders, make_plan
+from gpu_spawner.core.sharing.plan import Plan, make_plan
 from gpu_spawner.core.wording import printable
 from gpu_spawner.files import load_config
 from gpu_spawner.kube.client import Cluster
@@ -80,7 +81,7 @@ def _apply(
     if plan.is_empty:
         click.echo("The cluster is like this already. Nothing was changed.", err=True)
         return
-    _refuse_if_in_use(plan, installation, config)
+    check_harmless(plan, installation, config.resources)
     if dry_run:
         click.echo("Nothing was changed.", err=True)
         return
@@ -89,7 +90,7 @@ def _apply(
         installation = read_installation(cluster, name, namespace)
         if make_plan(config.sharing, installation) != plan:
             raise InputError("the cluster has changed meanwhile, so nothing was done: run this again")
-        _refuse_if_in_use(plan, installation, config)
+        check_harmless(plan, installation, config.resources)
     for step in carry_out(plan, cluster, installation):
         click.echo(f"Done: {step}", err=True)
     click.echo("`gpu-spawner inventory` shows the new offers once the plugin has reported them.", err=True)
@@ -118,8 +119,3 @@ def _propose(config_file: str, installation: Installation) -> tuple[GpuConfig, P
     for note in plan.notes:
         say(note, err=True)
     return config, plan
-
-
-def _refuse_if_in_use(plan: Plan, installation: Installation, config: GpuConfig) -> None:
-    if pods := holders(plan, installation, config.resources):
-        raise InputError(refusal(plan, pods))

@@ -8,6 +8,7 @@ from gpu_spawner.core import hardware
 from gpu_spawner.core.documents import reading
 from gpu_spawner.core.placement import may_use_unmanaged_gpu
 from gpu_spawner.core.pods import Demand, read_demand
+from gpu_spawner.core.taints import Taint
 from gpu_spawner.core.tree import text_at, texts_at
 
 
@@ -28,6 +29,9 @@ class Tenant:
     @property
     def title(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def tolerates(self, taint: Taint) -> bool:
+        return any(each.tolerates(taint) for each in self.demand.tolerations)
 
     def count_gpus(self, site_resources: Collection[str]) -> int:
         return hardware.count_gpus(self.demand.requests, site_resources)

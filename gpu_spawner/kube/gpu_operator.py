@@ -12,13 +12,6 @@ from gpu_spawner.core.tenants import read_tenant
 from gpu_spawner.core.tree import text_at
 from gpu_spawner.kube.client import CLUSTER_POLICIES, Cluster, ClusterError, NotFound
 
-# The `app` labels of the pods that read the ConfigMap.
-_READERS = (
-    "nvidia-device-plugin-daemonset",
-    "gpu-feature-discovery",
-    "nvidia-device-plugin-mps-control-daemon",
-)
-
 
 class Step(NamedTuple):
     what: str
@@ -101,9 +94,8 @@ def _labelling(plan: Plan, core: Any) -> Iterator[Step]:
 def _restarting(plan: Plan, core: Any, installation: Installation) -> Iterator[Step]:
     """Not a rollout of the DaemonSets, which would restart the plugin under other nodes' users too."""
     restarted = {node.name for node in plan.nodes if node.needs_restart}
-    for pod in installation.pods:
-        is_reader = pod.namespace == installation.namespace and pod.labels.get("app") in _READERS
-        if is_reader and pod.node in restarted:
+    for pod in installation.readers:
+        if pod.node in restarted:
             request = partial(core.delete_namespaced_pod, pod.name, pod.namespace)
             yield Step(f"delete pod {pod.title} on {pod.node}", request, may_be_gone=True)
     for node in plan.nodes:

@@ -2,6 +2,10 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_spawner.cli import main
+from gpu_spawner.cli.reserve import _print_tenants
+from gpu_spawner.core.config import GpuConfig
+from gpu_spawner.core.taints import Taint
+from gpu_spawner.core.tenants import read_tenant
 from gpu_spawner.kube.client import Cluster
 from gpu_spawner.sandbox import objects
 from gpu_spawner.sandbox.cluster import GPU_RULES
@@ -94,6 +98,18 @@ def test_what_cannot_be_done_is_said_plainly(reserve, arguments, words):
     result = reserve(*arguments, "--yes")
     assert isinstance(result.exception, SystemExit)
     assert words in result.stderr
+
+
+def test_daemon_sets_are_no_tenants_and_are_named_if_the_taint_would_shut_them_out(capsys):
+    def daemon(name, **spec):
+        pod = objects.pod(f"{name}-1", "elsewhere", "one", {}, **spec)
+        pod["metadata"]["ownerReferences"] = [{"kind": "DaemonSet", "name": name}]
+        return read_tenant(pod)
+
+    _print_tenants([daemon("logs"), daemon("plugin", tolerations=[])], Taint("reserved", "a"), GpuConfig())
+    printed = capsys.readouterr()
+    assert printed.out == "\nNobody is running on them.\n"
+    assert printed.err.endswith("could not replace a pod there: plugin.\n")
 
 
 def test_the_hubs_account_may_not_write_to_nodes(reserve, sandbox):

@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpu_spawner.cli import main
+from gpu_spawner.core.verify import probe
 from gpu_spawner.core.verify.probe import RUN_LABEL
 from gpu_spawner.kube import trials
 from gpu_spawner.sandbox import objects
@@ -93,18 +95,31 @@ def test_a_pod_that_sees_no_gpu_or_the_wrong_one_fails(verify, cluster):
     assert "Offers: 2 failed and 1 passed." in result.stdout
 
 
-def test_six_replicas_prove_sharing_on_one_card(verify, cluster):
+@pytest.fixture
+def together(tmp_path, monkeypatch):
+    """Options for pods that start to hold only once all of them run, however slowly they were started."""
+
+    def options(replicas):
+        folder = shlex.quote(str(tmp_path))
+        wait = f"touch {folder}/$$; until [ $(ls {folder} | wc -l) -ge {replicas} ]; do sleep 0.1; done"
+        monkeypatch.setattr(probe, "_SCRIPT", f"{wait}\n{probe._SCRIPT}")
+        return "--replicas", str(replicas), "--hold", "3"
+
+    return options
+
+
+def test_six_replicas_prove_sharing_on_one_card(verify, cluster, together):
     cluster.add(a100(), t4("one", replicas=8), t4("two", replicas=8))
-    result = verify("--replicas", "6", "--hold", "5", "--json")
+    result = verify(*together(6), "--json")
     (offer,) = offers(result).values()
     assert (result.exit_code, offer["mode"], offer["most_on_one_device"]) == (0, "shared", 6)
     assert len({(pod["node"], pod["devices"][0]["id"]) for pod in offer["pods"]}) == 1
     assert "Only 16 of 17 pods fit now" in verify("--replicas", "17").stdout
 
 
-def test_replicas_that_each_get_a_card_prove_nothing(verify, cluster):
+def test_replicas_that_each_get_a_card_prove_nothing(verify, cluster, together):
     cluster.add(t4(cards=2, replicas=8))
-    result = verify("--replicas", "2", "--hold", "3")
+    result = verify(*together(2))
     assert result.exit_code == 1
     assert "unproven. Each of the 2 pods had a device of its own" in result.stdout
 
@@ -170,22 +185,21 @@ def test_it_cleans_up_when_interrupted(started, cluster, number):
     assert probes(cluster) == []
 
 
-def test_a_killed_runs_pod_ends_by_itself_and_a_later_run_removes_it(started, cluster, verify, monkeypatch):
-    process, pod = started("--hold", "5")
+def test_a_killed_runs_pod_has_a_deadline_and_a_later_run_removes_it(started, cluster, monkeypatch):
+    process, pod = started("--hold", "600")
     process.kill()
     spec = pod["spec"]
     assert "runAsUser" not in json.dumps(spec)
-    assert (spec["activeDeadlineSeconds"], env(pod)["GPU_SPAWNER_MODEL"]) == (305, "T4")
+    assert (spec["activeDeadlineSeconds"], env(pod)["GPU_SPAWNER_MODEL"]) == (900, "T4")
     required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
     no_new_machine = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["t4"]}
     assert all(no_new_machine in term["matchExpressions"] for term in required["nodeSelectorTerms"])
-    eventually(lambda: probes(cluster)[0]["status"]["phase"] == "Succeeded")
 
-    kubeconfig = f"--kubeconfig={cluster.sandbox.control_plane.kubeconfig}"
-    CliRunner().invoke(main, ["verify", kubeconfig, "--model", "none"])
-    assert len(probes(cluster)) == 1, "its run might yet have been waiting for it"
+    later = ["verify", f"--kubeconfig={cluster.sandbox.control_plane.kubeconfig}", "--model", "none"]
+    assert "Removed" not in CliRunner().invoke(main, later).stderr, "its run might yet be waiting for it"
     monkeypatch.setattr(trials, "age_seconds", lambda pod: 3600)
-    assert f"Removed {pod['metadata']['name']}" in verify().stderr
+    assert f"Removed {pod['metadata']['name']}" in CliRunner().invoke(main, later).stderr
+    eventually(lambda: probes(cluster) == [])
 
 
 @pytest.mark.parametrize(

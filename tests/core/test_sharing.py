@@ -1,12 +1,16 @@
+import re
+
 import pytest
 import yaml
 
 from gpu_spawner.core.config import ConfigError, parse_config
+from gpu_spawner.core.documents import InputError
+from gpu_spawner.core.sharing.harm import check_harmless
 from gpu_spawner.core.sharing.manifests import plugin_config, policy_patch
 from gpu_spawner.core.sharing.nodes import assign, plugin_nodes
-from gpu_spawner.core.sharing.plan import holders, make_plan
+from gpu_spawner.core.sharing.plan import make_plan
 from gpu_spawner.core.sharing.settings import KEY_LABEL
-from gpu_spawner.sandbox.objects import node
+from gpu_spawner.sandbox.objects import node, pod
 from tests.support.installations import installation
 from tests.support.nodes import GPU, t4
 from tests.support.world import job
@@ -152,6 +156,10 @@ def test_a_node_keeps_its_entry_while_feature_discovery_restarts(entry, labels, 
     assert bool(assign(entries(f"{{{entry}, replicas: 2}}"), nodes)) == is_kept
 
 
+def check(cluster):
+    check_harmless(make_plan(entries("{replicas: 2}"), cluster), cluster, ())
+
+
 def test_a_gpu_that_was_had_in_any_way_holds_a_change_up():
     fraction = job("t4", {}, "fraction")
     fraction["metadata"]["annotations"] = {"gpu-fraction": "0.5"}
@@ -162,6 +170,19 @@ def test_a_gpu_that_was_had_in_any_way_holds_a_change_up():
         job("t4", {GPU: 0}, "none"),
         job(None, {GPU: 1}, "pending"),
     ]
-    cluster = installation([t4()], pods)
-    plan = make_plan(entries("{replicas: 2}"), cluster)
-    assert [pod.name for pod in holders(plan, cluster, ())] == ["claim", "fraction", "plain"]
+    with pytest.raises(InputError) as refusal:
+        check(installation([t4()], pods))
+    assert re.findall(r"elsewhere/(\w+) on t4", str(refusal.value)) == ["claim", "fraction", "plain"]
+
+
+def test_the_plugin_is_not_restarted_where_a_later_taint_would_keep_it_out():
+    plugin = pod("plugin", "gpu-operator", "t4", {}, tolerations=[{"key": GPU, "operator": "Exists"}])
+    plugin["metadata"]["labels"] = {"app": "nvidia-device-plugin-daemonset"}
+    harmless = [
+        f"{GPU}=present:NoSchedule",
+        "node.kubernetes.io/unschedulable:NoSchedule",
+        "a:PreferNoSchedule",
+    ]
+    check(installation([t4(taints=harmless)], [plugin]))
+    with pytest.raises(InputError, match=r"would not start again on t4 \(reserved=class:NoSchedule\)\."):
+        check(installation([t4(taints=[*harmless, "reserved=class:NoSchedule"])], [plugin]))

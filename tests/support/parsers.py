@@ -5,6 +5,7 @@ Each is followed by what uses its result, because a value that breaks the next s
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,10 +28,11 @@ from gpu_spawner.core.quantity import parse_amounts
 from gpu_spawner.core.records import holding_of
 from gpu_spawner.core.request import MalformedRequest, Request, parse_form, parse_request
 from gpu_spawner.core.servers import read_server
-from gpu_spawner.core.sharing.diff import describe, refusal
+from gpu_spawner.core.sharing.diff import describe
+from gpu_spawner.core.sharing.harm import check_harmless
 from gpu_spawner.core.sharing.manifests import printed
 from gpu_spawner.core.sharing.operator import digest
-from gpu_spawner.core.sharing.plan import holders, make_plan
+from gpu_spawner.core.sharing.plan import make_plan
 from gpu_spawner.core.spots import why_hidden
 from gpu_spawner.core.taints import Toleration
 from gpu_spawner.core.tree import unshared
@@ -259,7 +261,9 @@ def _sharing(objects):
     cluster = installation([node or t4()], [pod or _PLUGIN], *operators)
     for entries in (parse_config(CONFIG).sharing, []):
         plan = make_plan(entries, cluster)
-        "".join([*describe(plan, cluster), *plan.notes, refusal(plan, holders(plan, cluster, ()))])
+        "".join([*describe(plan, cluster), *plan.notes])
+        with suppress(InputError):  # the sample has a pod that holds a GPU
+            check_harmless(plan, cluster, ())
 
 
 def _annotations(values):

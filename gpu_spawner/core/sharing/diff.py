@@ -1,11 +1,10 @@
 """A plan for sharing, as an admin reads it."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from gpu_spawner.core.sharing.operator import SETTING_PATHS, Installation
 from gpu_spawner.core.sharing.plan import Plan
-from gpu_spawner.core.tenants import Tenant
 from gpu_spawner.core.wording import listing
 
 
@@ -39,16 +38,3 @@ def _values(changes: Iterable[tuple[str, str, str]]) -> Iterator[str]:
     for name, old, new in changes:
         if old != new:
             yield from (f"{sign} {name}: {value}" for sign, value in (("-", old), ("+", new)) if value)
-
-
-def refusal(plan: Plan, holders: Sequence[Tenant]) -> str:
-    why = (
-        "a change to the ClusterPolicy restarts the plugin on every GPU node, and "
-        if plan.restarts_all
-        else ""
-    )
-    pods = "".join(f"\n  {pod.title} on {pod.node}" for pod in holders)
-    return (
-        f"nothing was changed: {why}these pods hold GPUs on nodes that would change:{pods}\n"
-        "Cordon those nodes, stop the pods or wait for them, and run this again."
-    )

@@ -13,6 +13,7 @@ from gpu_spawner.core.names import select_models
 from gpu_spawner.core.nodes import GPU_PRESENT_LABEL, Node, read_node
 from gpu_spawner.core.sharing.manifests import PRODUCT_LABEL
 from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, WHOLE_CARD, SharingEntry, card_problems
+from gpu_spawner.core.taints import Taint
 from gpu_spawner.core.tree import Object, text_at, texts_at
 from gpu_spawner.core.wording import listing
 
@@ -27,6 +28,7 @@ class PluginNode:
     model: str
     """Empty if no label tells."""
     has_slices: bool
+    taints: Sequence[Taint]
 
     @property
     def key(self) -> str:
@@ -83,6 +85,7 @@ def plugin_nodes(manifests: Iterable[Object]) -> list[PluginNode]:
                     texts_at(manifest, "metadata", "annotations"),
                     "" if model == "NVIDIA-GPU" else model,
                     has_slices=any(supply.gpu.mig_profile for supply in node.supplies),
+                    taints=node.taints,
                 )
             )
     return nodes

@@ -12,6 +12,12 @@ from gpu_spawner.core.tenants import Tenant
 from gpu_spawner.core.tree import Object, get, text_at, texts_at
 
 SETTING_PATHS = ("devicePlugin.config.name", "devicePlugin.config.default", "mig.strategy")
+# The `app` labels of the pods that read the ConfigMap.
+_READERS = (
+    "nvidia-device-plugin-daemonset",
+    "gpu-feature-discovery",
+    "nvidia-device-plugin-mps-control-daemon",
+)
 
 
 class PolicySettings(NamedTuple):
@@ -56,6 +62,13 @@ class Installation:
     def our_keys(self) -> frozenset[str]:
         listed = text_at(self.config_map, "metadata", "annotations", KEYS_ANNOTATION)
         return frozenset(filter(None, listed.split(",")))
+
+    @property
+    def readers(self) -> list[Tenant]:
+        """The Operator's pods that read the ConfigMap."""
+        return [
+            pod for pod in self.pods if pod.namespace == self.namespace and pod.labels.get("app") in _READERS
+        ]
 
     @property
     def layouts(self) -> list[str]:

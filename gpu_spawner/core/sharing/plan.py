@@ -19,7 +19,6 @@ from gpu_spawner.core.sharing.nodes import PluginNode, Target, assign, check_car
 from gpu_spawner.core.sharing.operator import Installation, PolicySettings, digest
 from gpu_spawner.core.sharing.partitions import check_layouts, settle_strategy
 from gpu_spawner.core.sharing.settings import KEY_LABEL, LAYOUT_LABEL, SharingEntry, mig_strategies
-from gpu_spawner.core.tenants import Tenant
 from gpu_spawner.core.wording import listing
 
 LOADED_ANNOTATION = "gpu-spawner/sharing-loaded"
@@ -195,12 +194,3 @@ def _notes(
         yield f"mig.strategy is not put back to {former or 'unset'}: that would break other nodes' slices."
     if settings != policy.settings and not policy.restarts_pods:
         yield "updateStrategy is OnDelete, so delete the plugin's and feature discovery's pods afterwards."
-
-
-def holders(plan: Plan, cluster: Installation, site_resources: Collection[str]) -> list[Tenant]:
-    """The pods that may hold a GPU on a node that the plan would disturb."""
-    disturbed = {node.name for node in plan.nodes if node.labels or node.needs_restart}
-    if plan.restarts_all:
-        disturbed = {node.name for node in cluster.nodes}
-    pods = [pod for pod in cluster.pods if pod.node in disturbed and pod.may_use_gpu(site_resources)]
-    return sorted(pods, key=lambda pod: (pod.node, pod.title))
