@@ -126,11 +126,11 @@ def test_idle_is_warned_and_stopped_and_busy_kept_failing_and_silent_are_not(san
 def test_a_server_reports_only_for_itself_and_exempt_unneeded_and_dry_runs_stop_nothing(
     sandbox, cluster, tmp_path
 ):
-    cluster.add(a100(cards=3), node("cpu"))
+    cluster.add(a100(cards=4), node("cpu"))
     cluster.set_quota(**{f"requests.{GPU}": "2"})
     idle = {"stop_after": "1s", "exempt_groups": "staff", "only_when_needed": True, "dry_run": True}
     with hub_with(sandbox, tmp_path, **idle) as hub:
-        hub.expect_free({"A100-SXM4-40GB": 3})
+        hub.expect_free({"A100-SXM4-40GB": 4})
         user, exempt, waiter = hub.user(), hub.user(groups=["staff"]), hub.user()
         for each in (user, exempt):
             each.start({"gpu_count": 1})
@@ -161,12 +161,12 @@ def test_a_server_reports_only_for_itself_and_exempt_unneeded_and_dry_runs_stop_
 
         idle_until("nobody needs its GPUs yet", 0)
         assert "its user is exempt" in view()
-        waiter.wait(1, gpu_count=1)  # for the quota, while a card is free
+        waiter.wait(1, gpu_count=1)  # for the quota: it claims one card, and another is free
         for _ in range(2):  # a further report is not noted again
             idle_until("would have stopped", 1)
         waiter.stop()
         idle_until("nobody needs its GPUs yet", 1)
-        cluster.hold("a100", {GPU: 1})
+        cluster.hold("a100", {GPU: 2})
         idle_until("would have stopped", 2)
         assert user.pod
         assert warnings == {None}

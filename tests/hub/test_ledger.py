@@ -132,6 +132,8 @@ def test_without_the_routes_it_records_and_a_database_that_hangs_stops_neither_a
 ):
     cluster.add(v100())
     config = """
+from gpu_spawner.broker import writer
+writer.BRIEF_SECONDS = 40  # so that a busy machine finishes the spare file
 c.JupyterHub.spawner_class = "gpu_spawner.GPUSpawner"
 c.GPUSpawner.gpu_config = {"ledger_url": "postgresql://%s:%s/hub?connect_timeout=0"}
 """
@@ -145,6 +147,8 @@ c.GPUSpawner.gpu_config = {"ledger_url": "postgresql://%s:%s/hub?connect_timeout
         with silent.accept()[0]:
             hub.hub.process.signal(signal.SIGTERM)
             assert hub.hub.process.popen.wait(60) == 0
+        spare = hub.hub.folder / "gpu-spawner-unwritten.sqlite"
+        assert [each.user for each in Store(str(spare), is_owner=False).read()] == [user.name]
 
         with (hub.hub.folder / "jupyterhub_config.py").open("a") as file:
             file.write("c.GPUSpawner.gpu_config = {}\n")
@@ -155,3 +159,4 @@ c.GPUSpawner.gpu_config = {"ledger_url": "postgresql://%s:%s/hub?connect_timeout
         eventually(lambda: [each.holding.cards for each in store.read(only_open=True)] == [2])
         user.stop()
         eventually(lambda: [each.is_open for each in store.read()] == [False])
+        eventually(lambda: not spare.exists())
