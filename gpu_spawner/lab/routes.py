@@ -98,13 +98,20 @@ class StreamRoute(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
 
     def on_close(self) -> None:
         self.sampler.unwatch(self._send)
+        if self._sending:
+            self._sending.add_done_callback(_has_failed)
 
     def _send(self, sample: bytes) -> None:
         # A viewer that has stopped reading misses samples, so that they do not pile up here.
-        if not self._sending or self._sending.done():
-            with suppress(websocket.WebSocketClosedError):
-                self._sending = asyncio.ensure_future(self.write_message(sample))
-                self._sending.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
+        if self._sending and (not self._sending.done() or _has_failed(self._sending)):
+            return
+        with suppress(websocket.WebSocketClosedError):
+            self._sending = self.write_message(sample)
+
+
+def _has_failed(sent: asyncio.Future[None]) -> bool:
+    """Unless this is asked, asyncio logs the failure, which only means that a viewer has left."""
+    return sent.cancelled() or sent.exception() is not None
 
 
 def routes(sampler: Sampler, reporting: Reporting | None) -> list[Any]:

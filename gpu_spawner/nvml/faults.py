@@ -3,7 +3,10 @@
 from gpu_spawner.nvml.sample import Reason, State
 
 _MESSAGES: dict[Reason, str] = {
-    "no_bindings": "The nvidia-ml-py package is missing. Install gpu-spawner with its `lab` extra.",
+    "no_bindings": (
+        "The nvidia-ml-py package is missing, or an old pynvml package hides it. Uninstall pynvml, and "
+        "install gpu-spawner with its `lab` extra."
+    ),
     "no_library": "This server has no GPU: NVIDIA's driver library is not installed here.",
     "no_device": "This server has no GPU.",
     "other_vendor": "This server's GPU is not an NVIDIA one, and only those can be monitored.",
@@ -46,6 +49,10 @@ class Fault(Exception):
     @classmethod
     def of_code(cls, code: int, text: str) -> "Fault":
         return cls(_REASONS[code]) if code in _REASONS else cls("failed", f"NVML error {code}: {text}")
+
+    @classmethod
+    def of_crash(cls) -> "Fault":
+        return cls("failed", "the process that reads it ended unexpectedly")
 
     @property
     def state(self) -> State:

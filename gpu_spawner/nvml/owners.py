@@ -34,42 +34,48 @@ class Owners:
         with suppress(OSError):
             self._on_host = str((proc / "self/ns/pid").readlink()) == _HOST_NAMESPACE
         self._ids_are_local: bool | None = None
-        self._seen: set[int] = set()
-        self._absent: set[int] = set()
-        self._scanned: tuple[set[int], Mapping[int, str], float] | None = None
-        self._openers: dict[int, Process] = {}
-        self._matches: dict[int, int] = {}
+        """None until the driver's list has shown which kind it gives."""
+        self._once_here: set[int] = set()
+        self._never_here: set[int] = set()
+        self._scanned_for: tuple[set[int], Mapping[int, str]] | None = None
+        self._scanned_at = 0.0
+        self._owners: dict[int, Process] = {}
+        """By the driver's id."""
+        self._other_openers: list[Process] = []
 
     def identify(
         self, processes: Sequence[Process], kernels: Mapping[int, str], rescan_seconds: float = 0
     ) -> list[Process]:
         """Fills in those of `processes` that are local. Returns the others that have a GPU open."""
         listed, now = {process["pid"] for process in processes}, time.monotonic()
-        if (
-            not self._scanned
-            or self._scanned[:2] != (listed, kernels)
-            or now >= self._scanned[2] + rescan_seconds
-        ):
-            self._scanned = (listed, kernels, now)
-            self._openers = self._find_openers(kernels)
-            self._matches = self._match(listed)
+        if (listed, kernels) != self._scanned_for or now >= self._scanned_at + rescan_seconds:
+            self._scanned_for, self._scanned_at = (listed, kernels), now
+            self._scan(listed, kernels)
         for process in processes:
-            if opener := self._openers.get(self._matches.get(process["pid"], 0)):
-                process.update({**opener, "memory_bytes": process["memory_bytes"]})
-        return [opener for pid, opener in self._openers.items() if pid not in self._matches.values()]
+            if owner := self._owners.get(process["pid"]):
+                process.update({**owner, "memory_bytes": process["memory_bytes"]})
+        return self._other_openers
 
-    def _match(self, listed: set[int]) -> dict[int, int]:
-        found = {number: status.pid for number in listed if (status := self._status(number))}
-        matches = {number: pid for number, pid in found.items() if pid in self._openers}
+    def _scan(self, listed: set[int], kernels: Mapping[int, str]) -> None:
+        openers = self._find_openers(kernels)
+        here = {number: status.pid for number in listed if (status := self._status(number))}
+        matches = {number: pid for number, pid in here.items() if pid in openers}
+        self._learn(listed, set(here), set(matches.values()), set(openers))
+        if not (self._on_host or (self._ids_are_local and not self._never_here)):
+            matches = {}
+        self._owners = {number: openers[pid] for number, pid in matches.items()}
+        self._other_openers = [opener for pid, opener in openers.items() if pid not in matches.values()]
+
+    def _learn(self, listed: set[int], here: set[int], matched: set[int], openers: set[int]) -> None:
+        """Which kind of ids the driver gives."""
         # The driver may go on listing a process of ours for a while after it has ended.
-        self._seen = (self._seen & listed) | found.keys()
-        absent, owners = listed - self._seen, set(matches.values())
-        if absent & self._absent:  # twice, so not merely a process that lived for a moment
+        self._once_here = (self._once_here & listed) | here
+        before, self._never_here = self._never_here, listed - self._once_here
+        if self._never_here & before:  # twice, so not merely a process that lived for a moment
             self._ids_are_local = False
-        elif self._ids_are_local is None and owners and not absent:
-            self._ids_are_local = len(owners) > 1 or owners == self._openers.keys() or None
-        self._absent = absent
-        return matches if self._on_host or (self._ids_are_local and not absent) else {}
+        is_beyond_chance = len(matched) > 1 or (bool(matched) and matched == openers)
+        if self._ids_are_local is None and is_beyond_chance and not self._never_here:
+            self._ids_are_local = True
 
     def _find_openers(self, kernels: Mapping[int, str]) -> dict[int, Process]:
         try:

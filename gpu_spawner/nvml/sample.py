@@ -1,5 +1,7 @@
 """A sample, as the routes give it. These keys are public, and None always means "cannot be known"."""
 
+import json
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -112,6 +114,18 @@ class Reading(NamedTuple):
     fault: "Fault | None" = None
     driver_version: str | None = None
     cuda_version: str | None = None
+
+
+def encode(sample: Sample) -> bytes:
+    return json.dumps(sample, separators=(",", ":"), check_circular=False).encode()
+
+
+def any_readable(gpus: Iterable[Device]) -> bool:
+    return any(not gpu["reason"] for gpu in gpus)
+
+
+def processes_of(gpus: Iterable[Device]) -> list[Process]:
+    return [process for gpu in gpus for process in gpu["processes"] or ()]
 
 
 def blank_device(index: int) -> Device:

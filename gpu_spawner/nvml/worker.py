@@ -1,44 +1,58 @@
-"""The process that calls NVML: for each `Question` on standard input, a line with a `Sample`.
+"""The process that calls NVML. It follows the last `Orders` on standard input, and prints each `Sample`.
 
 A call into the driver has no time limit and can crash. A process can be killed, and a thread cannot. A new
-process also loads the library anew, which is the only way back after a driver update.
+process also loads the library anew, which is the only way back after a driver update. It keeps its own time,
+so that the server wakes once for a sample and not twice.
 """
 
 import json
 import os
+import select
 import sys
-from typing import TYPE_CHECKING, TypedDict
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO, TypedDict
 
 from gpu_spawner.nvml.faults import Fault
 from gpu_spawner.nvml.owners import Owners
 from gpu_spawner.nvml.report import Reporter
-from gpu_spawner.nvml.sample import Sample
+from gpu_spawner.nvml.sample import Sample, any_readable, encode, processes_of
 from gpu_spawner.nvml.simulation import Simulation
 
 if TYPE_CHECKING:
     from gpu_spawner.nvml.devices import Devices
 
+MODULE = "gpu_spawner.nvml.worker"
 # -P: a `json.py` in the user's folder must not be imported.
-COMMAND = (sys.executable, "-P", "-m", "gpu_spawner.nvml.worker")
+COMMAND = (sys.executable, "-P", "-m", MODULE)
 
 
-class Question(TypedDict):
+class Orders(TypedDict):
+    period: float
+    """Seconds from the start of one sample to the start of the next. The first is taken at once."""
     kernels: list[tuple[int, str]]
     """Each kernel's process id, and its own id."""
     worked: bool
-    """Whether an earlier sample had GPUs."""
+    """Whether a GPU could be read by an earlier worker."""
     rescan_seconds: float
     """How old the list of processes that have a GPU open may be."""
 
 
-class _Worker:
+def last_sample(output: bytes) -> bytes | None:
+    """Of a worker's whole lines. A site's start-up code may have printed something before them."""
+    lines = output.split(b"\n")[:-1]
+    return next((line for line in reversed(lines) if line.startswith(b'{"state":')), None)
+
+
+class _Reader:
     def __init__(self) -> None:
         self._reporter, self._owners = Reporter(), Owners()
         self._simulation = Simulation(self._reporter.grant) if self._reporter.simulated else None
         self._devices: Devices | None = None
+        self._worked = False
 
-    def answer(self, question: Question) -> Sample:
-        kernels, worked = dict(question["kernels"]), question["worked"]
+    def read(self, orders: Orders) -> Sample:
+        kernels, worked = dict(orders["kernels"]), self._worked or orders["worked"]
         if self._simulation:
             return self._reporter.sample(self._simulation.read(kernels))
         try:
@@ -46,10 +60,9 @@ class _Worker:
         except Fault as fault:
             return self._reporter.failure(fault, worked)
         reading = self._devices.read()
-        processes = [process for gpu in reading.gpus for process in gpu["processes"] or ()]
-        return self._reporter.sample(
-            reading, self._owners.identify(processes, kernels, question["rescan_seconds"]), worked
-        )
+        self._worked = worked or any_readable(reading.gpus)
+        open_by = self._owners.identify(processes_of(reading.gpus), kernels, orders["rescan_seconds"])
+        return self._reporter.sample(reading, open_by, worked)
 
 
 def _open_devices() -> "Devices":
@@ -60,14 +73,36 @@ def _open_devices() -> "Devices":
     return Devices()
 
 
+def _serve(incoming: BinaryIO, outgoing: BinaryIO) -> None:
+    """Until the server closes `incoming`."""
+    reader = _Reader()
+    orders = _read_orders(incoming)
+    while orders:
+        began = time.monotonic()
+        outgoing.write(encode(reader.read(orders)) + b"\n")
+        outgoing.flush()
+        while orders and _has_input(incoming, by=began + orders["period"]):
+            orders = _read_orders(incoming)
+
+
+def _read_orders(incoming: BinaryIO) -> Orders | None:
+    line = incoming.readline()
+    return json.loads(line) if line else None
+
+
+def _has_input(incoming: BinaryIO, by: float) -> bool:
+    ready, _, _ = select.select([incoming], [], [], max(0, by - time.monotonic()))
+    return bool(ready)
+
+
 def main() -> None:
+    # Unbuffered, because `select` cannot see what waits in a buffer.
+    incoming = os.fdopen(sys.stdin.fileno(), "rb", buffering=0)
     # NVIDIA's stub of the library prints a warning on standard output.
-    with os.fdopen(os.dup(sys.stdout.fileno()), "w") as answers, open(os.devnull, "w") as nowhere:  # noqa: PTH123
-        os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        worker = _Worker()
-        for line in sys.stdin:
-            answers.write(json.dumps(worker.answer(json.loads(line)), separators=(",", ":")) + "\n")
-            answers.flush()
+    outgoing = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with suppress(BrokenPipeError):  # the server was killed
+        _serve(incoming, outgoing)
 
 
 if __name__ == "__main__":

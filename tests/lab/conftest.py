@@ -9,7 +9,7 @@ import pytest
 from pytest_jupyter.jupyter_server import *  # noqa: F403
 
 from gpu_spawner.lab.sampler import Sampler
-from tests.support.nvml import StandIn
+from tests.support.nvml import StandIn, turn_to_open_a_device
 
 
 @pytest.fixture
@@ -31,10 +31,14 @@ def old_driver():
 
 @pytest.fixture
 def nvml(tmp_path, monkeypatch, old_driver):
-    stand_in = StandIn(tmp_path, old_driver)
-    for name, value in stand_in.environment.items():
-        monkeypatch.setenv(name, value)
-    return stand_in
+    return StandIn(tmp_path, old_driver).install(monkeypatch)
+
+
+@pytest.fixture
+def sole_opener():
+    """Name it before `server`, so that it outlasts the kernels."""
+    with turn_to_open_a_device():
+        yield
 
 
 class Server:

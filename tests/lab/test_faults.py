@@ -1,10 +1,14 @@
 import contextlib
 import json
+import time
 
 import psutil
 import pytest
 
 from tests.support import nvml as codes
+from tests.support.cluster import eventually
+
+IMPATIENT = {"interval": 0.05, "idle_interval": 0.1, "timeout": 0.5}
 
 
 def is_ok(sample):
@@ -73,7 +77,7 @@ async def test_a_lost_gpu_does_not_hide_the_others(server, nvml):
     await server.until(is_ok)
 
 
-@pytest.mark.parametrize("pace", [{"interval": 0.05, "idle_interval": 0.1, "timeout": 0.5}])
+@pytest.mark.parametrize("pace", [IMPATIENT])
 @pytest.mark.parametrize("hang", [codes.HANG, codes.HANG_FOR_EVER])
 async def test_a_call_that_hangs_blocks_nothing_and_passes(server, nvml, hang):
     nvml.add()
@@ -83,12 +87,25 @@ async def test_a_call_that_hangs_blocks_nothing_and_passes(server, nvml, hang):
     while (sample := json.loads(await stream.read_message()))["reason"] != "hung":
         assert is_ok(sample)
     assert "not answering" in sample["message"]
-    assert (await server.get())["reason"] == "hung"
+    await server.until(lambda sample: sample["reason"] == "hung")
     assert (await server.fetch("api/status")).code == 200
     nvml.heal()
     await server.until(is_ok)
     assert len(workers()) == 1
     stream.close()
+
+
+@pytest.mark.parametrize("pace", [IMPATIENT])
+async def test_a_server_that_was_itself_held_up_does_not_blame_the_driver(server, nvml):
+    nvml.add()
+    await server.until(is_ok)
+    [monitor] = server.app.extension_manager.extension_apps["gpu_spawner.lab"]
+    seen, calls = [], nvml.state.calls
+    monitor.sampler.on_sample = seen.append
+    time.sleep(0.7)  # noqa: ASYNC251
+    eventually(lambda: nvml.state.calls > calls + 30)  # more than two samples take
+    await server.until(lambda _: seen)
+    assert is_ok(seen[0])
 
 
 async def test_with_no_library_there_is_no_gpu_and_no_error(server, monkeypatch, tmp_path):

@@ -1,10 +1,23 @@
 import asyncio
 import time
 
+import psutil
 import pytest
 
 from gpu_spawner.lab.observer import Observer
-from tests.support.nvml import GPU_IS_LOST
+from tests.support.nvml import GPU_IS_LOST, NO_SUCH_PID
+
+
+async def soon(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+
+
+def is_still_running(observer):
+    """The first report also covers what came before it."""
+    observer.take_report()
+    return observer.take_report()["is_running"]
 
 
 @pytest.fixture
@@ -19,7 +32,7 @@ def until(server, monkeypatch):
             if wanted.items() <= (report := observer.take_report()).items():
                 return
             assert time.monotonic() < deadline, report
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
 
     until.observer = observer
     return until
@@ -38,11 +51,11 @@ async def test_an_exclusive_gpu_is_judged_by_its_utilization_and_a_failure_is_no
 
 @pytest.mark.parametrize("kind", ["shared", "mig"])
 async def test_a_neighbours_load_is_not_ours_and_an_open_gpu_is_not_idle(
-    until, server, nvml, monkeypatch, kind
+    sole_opener, until, server, nvml, monkeypatch, kind
 ):
     monkeypatch.setenv("GPU_SPAWNER_SHARED", str(kind == "shared"))
     gpu = nvml.add(utilization=95) if kind == "shared" else nvml.add_mig("1g.5gb")[0]
-    gpu.run(2**22 + 1, 2**30)
+    gpu.run(NO_SUCH_PID, 2**30)
     _, kernel = await server.start_kernel()
     await until(use="idle", utilization=None, is_running=False)
 
@@ -57,28 +70,39 @@ async def test_a_neighbours_load_is_not_ours_and_an_open_gpu_is_not_idle(
 
 
 @pytest.mark.parametrize("jp_argv", [["--ServerApp.jpserver_extensions", "jupyter_server_terminals=True"]])
-async def test_a_sleeping_cell_and_a_terminals_command_are_running(until, server, nvml):
+async def test_a_terminals_command_is_running_and_a_shell_within_its_shell_is_not(until, server, nvml):
     nvml.add()
     terminals = server.app.web_app.settings["terminal_manager"]
-    terminal = terminals.get_terminal(terminals.create(shell_command=["sh"])["name"])
-    _, kernel = await server.start_kernel()
+    shell = terminals.get_terminal(terminals.create(shell_command=["sh"])["name"]).ptyproc
+    shell.write("sh\nsleep 600\n")
+    await soon(
+        lambda: "sleep" in [each.name() for each in psutil.Process(shell.pid).children(recursive=True)]
+    )
+    assert is_still_running(until.observer)
+    shell.sendintr()
     await until(is_running=False)
-    terminal.ptyproc.write("sh\nsleep 600\n")
-    await until(is_running=True)
-    terminal.ptyproc.sendintr()
-    await until(is_running=False)
+    await terminals.terminate_all()
 
+
+async def test_a_short_cell_has_run_and_a_sleeping_one_is_running(until, server, nvml):
+    nvml.add()
+    _, kernel = await server.start_kernel()
     client = kernel.client()
     client.start_channels()
-    client.execute("import time; time.sleep(600)")
-    await asyncio.sleep(1)
+    await client.wait_for_ready(timeout=60)
+    await soon(lambda: kernel.execution_state == "idle")
+    await until(is_running=False)
+    await client.execute("pass", reply=True, timeout=60)
     await until(is_running=True)
+    await until(is_running=False)
+
+    client.execute("import time; time.sleep(600)")
+    await soon(lambda: kernel.execution_state == "busy")
     client.control_channel.send(client.session.msg("usage_request"))
     await client.get_control_msg(timeout=60)
-    await asyncio.sleep(0.5)
-    assert [until.observer.take_report()["is_running"] for _ in range(2)] == [True, True]
+    await asyncio.sleep(0.2)  # for the "idle" that follows the answer
+    assert is_still_running(until.observer)
     client.stop_channels()
-    await terminals.terminate_all()
 
 
 async def test_a_job_that_has_left_its_terminal_is_running(until, nvml, monkeypatch, tmp_path):

@@ -1,8 +1,6 @@
 import pytest
 
-from tests.support.nvml import COMPUTE, GIB, GRAPHICS, MPS, NO_FIGURE, NOT_SUPPORTED, UNKNOWN
-
-NO_SUCH_PID = 2**22 + 1
+from tests.support.nvml import COMPUTE, GIB, GRAPHICS, MPS, NO_FIGURE, NO_SUCH_PID, NOT_SUPPORTED, UNKNOWN
 
 
 @pytest.mark.parametrize("old_driver", [False, True])
@@ -96,7 +94,7 @@ async def test_processes_of_every_kind_are_listed_once_and_no_figure_is_not_zero
     ]
 
 
-async def test_memory_goes_to_the_kernel_that_has_the_gpu_open_and_to_no_other(server, nvml):
+async def test_memory_goes_to_the_kernel_that_has_the_gpu_open_and_to_no_other(sole_opener, server, nvml):
     gpu = nvml.add()
     (holder_id, holder), (_, bystander) = await server.start_kernel(), await server.start_kernel()
     client = holder.client()

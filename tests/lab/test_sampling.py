@@ -42,21 +42,21 @@ async def test_all_viewers_get_the_same_samples_and_the_last_to_leave_ends_them(
 
     last = None
     for _ in range(100):
-        await asyncio.sleep(0.5)
+        await asyncio.sleep(0.3)
         last, before = await server.get(fresh="false"), last
         if last == before:
             break
     assert last == before
 
     gpu.utilization = 20
-    assert (await server.get())["gpus"][0]["utilization_percent"] == 20
+    await server.until(lambda sample: sample["gpus"][0]["utilization_percent"] == 20)
 
 
 async def test_with_no_gpu_nothing_runs_until_someone_asks(server, nvml):
     assert (await server.get())["reason"] == "no_device"
     calls = nvml.state.calls
     nvml.add()
-    await asyncio.sleep(1)
+    await asyncio.sleep(0.5)
     assert (await server.get(fresh="false"))["state"] == "none"
     assert nvml.state.calls == calls
     assert (await server.get())["state"] == "ok"

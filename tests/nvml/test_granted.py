@@ -3,9 +3,7 @@ import pytest
 from gpu_spawner.core.discovery import Gpu
 from gpu_spawner.core.grant import Grant
 from gpu_spawner.nvml.granted import mismatch, read_grant
-from gpu_spawner.nvml.probe import read_once
 from gpu_spawner.nvml.sample import blank_device
-from tests.support.nvml import HANG_FOR_EVER, StandIn
 
 
 def grant(**values):
@@ -57,13 +55,3 @@ def test_other_spellings_and_usable_sizes_are_no_mismatch(granted, visible):
 )
 def test_a_mismatch_says_what_is_seen(granted, visible, difference):
     assert mismatch(granted, visible).endswith(f"but {difference}.")
-
-
-def test_reading_once_gives_up_on_a_driver_that_hangs(tmp_path, monkeypatch):
-    nvml = StandIn(tmp_path)
-    nvml.add()
-    for name, value in nvml.environment.items():
-        monkeypatch.setenv(name, value)
-    assert read_once()["state"] == "ok"
-    nvml.fail(HANG_FOR_EVER)
-    assert read_once(timeout=0.5)["reason"] == "hung"

@@ -10,10 +10,11 @@
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
-enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7 };
+enum { OK = 0, INVALID = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, WRONG_VERSION = 25 };
 enum { HANG = -1, HANG_FOR_EVER = -2, CRASH = -3 };
 enum { COMPUTE, GRAPHICS, MPS };
 #define COUNT(array) (sizeof(array) / sizeof *(array))
+#define NEED_VERSION(out, number) if (out->version != (sizeof *out | number << 24)) return WRONG_VERSION
 
 typedef struct { char prefix[64]; int code; } Failure;
 typedef struct { u32 pid, kind; u64 memory; } Process;
@@ -27,7 +28,7 @@ typedef struct {
 } Gpu;
 typedef struct {
     u64 calls;
-    u32 delay_us, count;
+    u32 delay_us, count, long_v3_entries;
     Failure failures[8];
     Gpu gpus[24];
 } State;
@@ -92,7 +93,7 @@ int nvmlDeviceGetUUID(Gpu *gpu, char *out, u32 size) {
 int nvmlDeviceGetMigMode(Gpu *gpu, u32 *now, u32 *pending) {
     ENTER_CARD(gpu);
     *now = *pending = gpu->mig;
-    return gpu->mig ? OK : NOT_SUPPORTED;
+    return OK;
 }
 int nvmlDeviceGetMaxMigDeviceCount(Gpu *gpu, u32 *out) { ENTER_CARD(gpu); *out = 7; return OK; }
 int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, u32 index, Gpu **out) {
@@ -126,27 +127,31 @@ int nvmlDeviceGetClockInfo(Gpu *gpu, u32 kind, u32 *out) {
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, u64 *out) { ENTER_CARD(gpu); *out = gpu->throttle; return OK; }
 
 typedef struct { u32 pid; u64 memory; u32 gpu_instance, compute_instance; } ProcessInfo;
-static int list(Gpu *gpu, u32 kind, u32 *count, ProcessInfo *out) {
+static int list(Gpu *gpu, u32 kind, u32 *count, char *out, size_t stride) {
     if (gpu->mig) return NO_PERMISSION;
     u32 room = *count;
     *count = 0;
     for (Process *each = gpu->processes; each < gpu->processes + COUNT(gpu->processes); each++) {
         if (!each->pid || each->kind != kind) continue;
-        if (*count < room) out[*count] = (ProcessInfo){each->pid, each->memory, -1, -1};
+        if (*count < room) *(ProcessInfo *)(out + *count * stride) = (ProcessInfo){each->pid, each->memory, -1, -1};
         ++*count;
     }
     return *count > room ? TOO_SMALL : OK;
 }
-#define LIST(name, kind) int name(Gpu *gpu, u32 *n, ProcessInfo *out) { ENTER(gpu); return list(gpu, kind, n, out); }
-LIST(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE)
-LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS)
+#define LIST(name, kind, more) \
+    int name(Gpu *gpu, u32 *n, char *out) { ENTER(gpu); return list(gpu, kind, n, out, sizeof(ProcessInfo) + more); }
+LIST(nvmlDeviceGetComputeRunningProcesses_v2, COMPUTE, 0)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v2, GRAPHICS, 0)
 
 #ifndef OLD_DRIVER
-LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE)
-LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS)
-LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v2, MPS, 0)
+/* Early 535 drivers had one more field in each entry, under the same names. */
+LIST(nvmlDeviceGetComputeRunningProcesses_v3, COMPUTE, 8 * state->long_v3_entries)
+LIST(nvmlDeviceGetGraphicsRunningProcesses_v3, GRAPHICS, 8 * state->long_v3_entries)
+LIST(nvmlDeviceGetMPSComputeRunningProcesses_v3, MPS, 8 * state->long_v3_entries)
 int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, struct { u32 version; u64 total, reserved, free, used; } *out) {
     ENTER(gpu);
+    NEED_VERSION(out, 2);
     out->total = gpu->memory_total;
     out->reserved = gpu->memory_reserved;
     out->used = gpu->memory_used;
@@ -155,6 +160,7 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, struct { u32 version; u64 total, reserv
 }
 int nvmlDeviceGetTemperatureV(Gpu *gpu, struct { u32 version, sensor; int temperature; } *out) {
     ENTER_CARD(gpu);
+    NEED_VERSION(out, 1);
     out->temperature = gpu->temperature;
     return OK;
 }

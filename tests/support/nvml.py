@@ -9,20 +9,23 @@ gpu.fail(GPU_IS_LOST); gpu.heal()
 
 import atexit
 import ctypes
+import fcntl
 import functools
 import mmap
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from ctypes import c_char, c_int, c_uint, c_ulonglong
 from pathlib import Path
 
 GIB = 2**30
 NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED = 3, 4, 9, 15, 16
-VERSION_MISMATCH, UNKNOWN = 18, 999
+VERSION_MISMATCH, DEPRECATED, UNKNOWN = 18, 26, 999
 HANG, HANG_FOR_EVER, CRASH = -1, -2, -3  # HANG ends with `heal`
 COMPUTE, GRAPHICS, MPS = range(3)
 NO_FIGURE = 2**64 - 1
+NO_SUCH_PID = 2**22 + 1  # above the most that Linux allows
 
 _A100 = {
     "utilization": 0,
@@ -82,6 +85,7 @@ class _State(_Failing):
         ("calls", c_ulonglong),
         ("delay_us", c_uint),
         ("count", c_uint),
+        ("long_v3_entries", c_uint),
         ("failures", _Failure * 8),
         ("gpus", Gpu * 24),
     )
@@ -97,6 +101,14 @@ def _library_folder(old_driver):
     return folder
 
 
+@contextmanager
+def turn_to_open_a_device():
+    """A server sees every process that has some `device_file` open, also those of a test beside its own."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 class StandIn:
     def __init__(self, folder, old_driver=False):
         path = Path(folder, "nvml-state")
@@ -108,6 +120,12 @@ class StandIn:
         self.device_file = Path(folder, "dev/nvidia0")
         self.device_file.parent.mkdir(exist_ok=True)
         self.device_file.touch()
+
+    def install(self, monkeypatch):
+        """For the processes that a test starts."""
+        for name, value in self.environment.items():
+            monkeypatch.setenv(name, value)
+        return self
 
     def add(self, name="NVIDIA A100-SXM4-40GB", parent=-1, **figures):
         self.state.gpus[self.state.count] = Gpu(name=name.encode(), parent=parent, **(_A100 | figures))
@@ -125,6 +143,7 @@ class StandIn:
 
     def add_unified(self):
         gpu = self.add("NVIDIA GB10")
+        gpu.fail(NOT_SUPPORTED, "nvmlDeviceGetMigMode")
         gpu.fail(NOT_SUPPORTED, "nvmlDeviceGetMemoryInfo")
         gpu.fail(NOT_SUPPORTED, "nvmlDeviceGetEnforcedPowerLimit")
         return gpu
