@@ -1,6 +1,6 @@
 """The same few operations in each framework. Only the worker's process makes one of these.
 
-All turn TF32 off, where it is not off already, so that their speeds can be compared.
+All multiply with TF32 off, so that their speeds can be compared. For two, trial.py sees to that.
 """
 
 import re
@@ -119,10 +119,8 @@ class Jax(Adapter):
         super().__init__()
         # JAX itself is the same everywhere. Its GPU support is a plugin with a name such as `xla_cuda12`.
         spec = find_spec("jax_plugins")
-        plugins = (
-            " ".join(found.name for found in iter_modules(spec.submodule_search_locations)) if spec else ""
-        )
-        if match := re.search(r"(cuda|rocm)(\d*)", plugins):
+        plugins = [found.name for found in iter_modules(spec.submodule_search_locations)] if spec else []
+        if match := re.search(r"(cuda|rocm)(\d*)", " ".join(plugins)):
             self.build = match[1]
             self.cuda_version = (match[2] or None) if self.build == "cuda" else None
         elif not plugins:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from gpu_spawner.checks import frameworks
 from gpu_spawner.checks.report import Finding, Status
-from gpu_spawner.checks.server import PICK_A_GPU
+from gpu_spawner.checks.server import PICK_A_GPU, RESTART
 from gpu_spawner.checks.trial import Trial
 from gpu_spawner.checks.visibility import count_expected, hides_all
 from gpu_spawner.core.hardware import vendor_of
@@ -69,17 +69,22 @@ class _Case:
         if trial.version is None and "libcuda.so" not in (trial.error or ""):
             fix = "Its installation is broken, or clashes with another package: reinstall it."
             return self._sign() or self._ending() or ("cannot be imported", fix)
+        if trial.found:  # then a build for a newer CUDA has a compatibility library, and is not the cause
+            return self._sign() or self._ending() or ("failed on the GPU", RESTART)
+        return self._why_none_was_found()
+
+    def _why_none_was_found(self) -> _Cause:
         cause, fix = (
-            (None if trial.found else self._wrong_build() or self._no_gpu() or self._hidden())
+            self._wrong_build()
+            or self._no_gpu()
+            or self._hidden()
             or self._newer_cuda()
             or self._sign()
             or self._ending()
-            or self._unexplained()
+            or ("found no GPU", RESTART)
         )
-        if (
-            not (trial.found or self.computed or self.sample["grant"])
-            and self.sample["reason"] == "no_bindings"
-        ):
+        # Then nothing shows whether the server has a GPU at all.
+        if self.sample["reason"] == "no_bindings" and not (self.computed or self.sample["grant"]):
             fix = f"Pick a GPU in the spawn form, if you did not. {fix}"
         return cause, fix
 
@@ -117,17 +122,15 @@ class _Case:
         return None
 
     def _hidden(self) -> _Cause | None:
-        if variable := hides_all(self.sample["gpus"], self.environment):
-            return f"is kept from the GPU by {variable}", f"Unset {variable}."
-        for variable in self.framework.platform_variables:
-            if self.environment.get(variable, "").startswith("cpu"):
-                return f"is kept from the GPU by {variable}", f"Unset {variable}."
-        return None
+        platforms = self.framework.platform_variables
+        choosing_cpu = (name for name in platforms if self.environment.get(name, "").startswith("cpu"))
+        variable = hides_all(self.sample["gpus"], self.environment) or next(choosing_cpu, None)
+        return (f"is kept from the GPU by {variable}", f"Unset {variable}.") if variable else None
 
     def _newer_cuda(self) -> _Cause | None:
         built, supported = self.trial.cuda_version, self.sample["cuda_version"]
-        # A driver runs builds for later minor versions too. One that found GPUs has a compatibility library.
-        if self.trial.found or not (0 < _major(supported) < _major(built)):
+        # A driver runs builds for later minor versions too.
+        if not 0 < _major(supported) < _major(built):
             return None
         cause = f"is built for CUDA {built}, but the driver supports only up to {supported}"
         return cause, f"{self._older_build()} Or ask your administrator for a newer driver."
@@ -153,10 +156,6 @@ class _Case:
         }
         usual = "Reinstall it in a new environment: libraries of mixed versions are the usual cause."
         return f"crashed ({trial.ending})", fixes.get(trial.ending or "", usual)
-
-    def _unexplained(self) -> _Cause:
-        cause = "failed on the GPU" if self.trial.found else "found no GPU"
-        return cause, "Restart your server. If that does not help, show this report to your administrator."
 
     def _needed_build(self) -> str | None:
         if self.sample["gpus"] and not self.sample["simulated"]:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 # These suit light and dark. JupyterLab would strip its own theme's variables from an untrusted notebook.
 _COLORS = {"pass": "#388e3c", "warn": "#f57c00", "fail": "#e53935", "skip": "#888888"}
+_NARROWEST = 30
 
 
 def as_text(report: "Report", width: int | None = None) -> str:
@@ -18,15 +19,20 @@ def as_text(report: "Report", width: int | None = None) -> str:
     lines = []
     for finding in report.findings:
         lead = f"{finding.status.upper()}  {finding.title:{title_width}}  "
-        indent = " " * len(lead)
-        error = f"Error: {finding.error}".splitlines() if finding.error else []
-        for text in [finding.message, *error, *([f"Fix: {finding.fix}"] if finding.fix else [])]:
-            for line in (
-                textwrap.wrap(text, max(width - len(lead), 30), break_on_hyphens=False) if width else [text]
-            ):
-                lines.append(lead + line)
-                lead = indent
+        first, *rest = _lines(finding, width and max(width - len(lead), _NARROWEST))
+        lines += [lead + first, *(" " * len(lead) + line for line in rest)]
     return "\n".join([*lines, "", report.summary])
+
+
+def _lines(finding: "Finding", width: int | None) -> list[str]:
+    texts = [finding.message]
+    if finding.error:
+        texts += f"Error: {finding.error}".splitlines()
+    if finding.fix:
+        texts.append(f"Fix: {finding.fix}")
+    if not width:
+        return texts
+    return [line for text in texts for line in textwrap.wrap(text, width, break_on_hyphens=False)]
 
 
 def as_html(report: "Report") -> str:

@@ -55,7 +55,7 @@ FRAMEWORKS = {
     ),
 }
 BUILD_FOR_VENDOR = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "xpu"}
-BUILD_TITLES = {"cpu": "the CPU only", "cuda": "CUDA", "rocm": "ROCm", "xpu": "Intel GPUs"}
+BUILD_TITLES = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "Intel GPUs"}
 # The CUDA that is advised where the driver allows: all four are built for it, and it covers the most GPUs.
 USUAL_CUDA = 12
 
@@ -75,6 +75,24 @@ _OTHER_BUILD = (
 )
 # The first that matches wins. One fault sets off others, so causes come before their effects.
 SIGNS = (
+    # NVML sees nothing wrong in these three, so the driver's own finding passes.
+    Sign(
+        r"system not yet initialized|SYSTEM_NOT_READY|SystemNotReady",
+        "found that the machine's GPUs are not ready",
+        "Ask your administrator whether NVIDIA's Fabric Manager runs, in the driver's own version. A machine "
+        "whose GPUs are joined by NVSwitch needs it.",
+    ),
+    Sign(
+        r"uncorrectable ECC|ECC_?UNCORRECTABLE",
+        "met a fault in the GPU's memory",
+        "Tell your administrator that this GPU needs a reset. Restarting your server may give you another.",
+    ),
+    Sign(
+        r"MPS client failed to connect|MPS_?CONNECTION_?FAILED"
+        r"|MPS server is not ready|MPS_?SERVER_?NOT_?READY",
+        "could not reach the MPS daemon that shares this GPU",
+        "Restart your server. If that does not help, ask your administrator whether the MPS daemon runs.",
+    ),
     Sign(
         r"driver on your system is too old|cudaErrorCallRequiresNewerDriver|UNSUPPORTED_PTX_VERSION"
         r"|PTX was compiled with an unsupported toolchain",
@@ -106,6 +124,7 @@ SIGNS = (
     ),
     Sign(
         r"Cannot dlopen some GPU libraries|Unable to load cu\w+|Outdated cu\w+ installation"
+        r"|cuDNN .*Please upgrade to"
         r"|Loaded runtime CuDNN|cuDNN version incompatibility|DynamicLibNotFound|Failed to find CUDA headers"
         r"|libdevice not found|No PTX compilation provider|undefined symbol: (__nvJitLink|cu|nccl)"
         r"|lib(cudnn|cublas|cudart|cufft|curand|cusolver|cusparse|cupti|nvrtc|nvJitLink|nccl)[\w.*\[\]-]*"

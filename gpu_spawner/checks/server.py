@@ -11,9 +11,7 @@ from gpu_spawner.checks.visibility import count_left
 from gpu_spawner.nvml.sample import Sample
 
 PICK_A_GPU = "Stop your server (File > Hub Control Panel), start it again, and pick a GPU in the spawn form."
-_RESTART = (
-    "Stop your server and start it again. If that does not help, show this report to your administrator."
-)
+RESTART = "Restart your server. If that does not help, show this report to your administrator."
 _MIB = 2**20
 # A data loader keeps a few batches there for each worker, and one batch of photographs is 40 to 150 MiB.
 _ENOUGH_SHM = 512 * _MIB
@@ -31,8 +29,8 @@ def check_driver(sample: Sample, computed: bool) -> Finding:
     if reason == "other_vendor":
         return finding("skip", "The GPU is not NVIDIA's, so only a framework can test its driver.")
     if reason == "no_bindings":
-        message = "The driver was not asked, because the nvidia-ml-py package is missing."
-        return finding("warn", message, "Run `pip install nvidia-ml-py`.")
+        message = "The driver was not asked, because the nvidia-ml-py package is missing or hidden."
+        return finding("warn", message, "Run `pip uninstall pynvml`, then `pip install nvidia-ml-py`.")
     if reason == "no_library" and computed:
         return finding(
             "warn",
@@ -66,9 +64,9 @@ def check_gpus(sample: Sample, computed: bool, environment: Mapping[str, str]) -
     if sample["simulated"]:
         return finding("fail", f"{granted}Simulated: {visible}. Nothing can compute on a simulated GPU.")
     if sample["mismatch"]:
-        return finding("fail", sample["mismatch"], _RESTART)
+        return finding("fail", sample["mismatch"], RESTART)
     if broken := sum(bool(gpu["reason"]) for gpu in gpus):
-        return finding("fail", f"{granted}Of {len(gpus)} visible, {broken} cannot be read.", _RESTART)
+        return finding("fail", f"{granted}Of {len(gpus)} visible, {broken} cannot be read.", RESTART)
     if (left := count_left(gpus, mask)) < len(gpus):
         return finding(
             "warn" if left else "fail",

@@ -13,6 +13,9 @@ _ENVIRONMENT = {
     # Left alone, TensorFlow and JAX take most of a card's memory, which neighbours may need.
     "TF_FORCE_GPU_ALLOW_GROWTH": "true",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    # NVIDIA's own images turn TF32 on, which would make these two seem several times faster than the rest.
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+    "CUPY_TF32": "0",
     # Images often silence the log, and TensorFlow says nowhere else why it found no GPU.
     "TF_CPP_MIN_LOG_LEVEL": "0",
 }

@@ -16,10 +16,7 @@ def plain_environment(monkeypatch):
 @pytest.fixture
 def nvml(tmp_path, monkeypatch):
     """A driver with no GPU yet, for the processes that the test starts."""
-    nvml = StandIn(tmp_path)
-    for name, value in nvml.environment.items():
-        monkeypatch.setenv(name, value)
-    return nvml
+    return StandIn(tmp_path).install(monkeypatch)
 
 
 @pytest.fixture

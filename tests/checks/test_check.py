@@ -153,12 +153,20 @@ def test_a_hung_worker_ends_itself_if_nobody_else_does(cupy):
     assert (done.returncode, "Timeout" in done.stderr) == (1, True)
 
 
-def test_a_framework_runs_elsewhere_and_is_told_not_to_take_the_whole_card(cupy, monkeypatch, tmp_path):
+def test_a_framework_runs_elsewhere_without_the_whole_card_and_without_tf32(cupy, monkeypatch, tmp_path):
+    wanted = {
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",
+        "CUPY_TF32": "0",
+    }
+    for name in wanted:
+        monkeypatch.setenv(name, "the image's own")
     monkeypatch.setenv("FAKE_CUPY_RECORD", str(tmp_path / "record"))
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
     assert run_trial("cupy", timeout=120).tflops
-    pid, growth, preallocate = (tmp_path / "record").read_text().split()
-    assert (psutil.pid_exists(int(pid)), growth, preallocate) == (False, "true", "false")
+    record = json.loads((tmp_path / "record").read_text())
+    assert {name: record[name] for name in wanted} == wanted
+    assert not psutil.pid_exists(record["pid"])
 
 
 def test_a_users_files_and_a_leftover_folder_are_not_taken_for_a_framework(tmp_path, monkeypatch):

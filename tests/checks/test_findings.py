@@ -49,6 +49,8 @@ INSUFFICIENT = "cudaErrorInsufficientDriver: CUDA driver version is insufficient
 NO_CUDNN = "ImportError: libcudnn.so.9: cannot open shared object file: No such file or directory"
 NO_DNN = "FAILED_PRECONDITION: DNN library initialization failed."
 WILL_COMPILE = "TensorFlow was not built with CUDA kernel binaries compatible with compute capability 12.0."
+NOT_READY = "cuInit(0) failed: CUDA_ERROR_SYSTEM_NOT_READY\nUnable to load CUDA. Is it installed?"
+FAULTY_CUDNN = "RuntimeError: cuDNN < 9.10.0 (90800 found) had an issue. Please upgrade to 9.10.1 or above."
 HARMLESS = "Unable to register cuDNN factory\nlibnvinfer.so.7: cannot open shared object file"
 
 
@@ -63,6 +65,11 @@ HARMLESS = "Unable to register cuDNN factory\nlibnvinfer.so.7: cannot open share
         ("cupy", raised(INSUFFICIENT), "no CUDA driver", "NVIDIA_DRIVER_CAPABILITIES"),
         ("pytorch", raised("The NVIDIA driver on your system is too old"), "newer CUDA", "older CUDA"),
         ("pytorch", raised("Error 804: forward compatibility was attempted"), "libcuda", "cuda/compat"),
+        ("pytorch", raised("Error 802: system not yet initialized"), "not ready", "Fabric Manager"),
+        ("jax", trial(found=[], log=NOT_READY), "not ready", "Fabric Manager"),
+        ("cupy", raised("cudaErrorECCUncorrectable", **ON_GPU), "GPU's memory", "needs a reset"),
+        ("tensorflow", trial(found=[], log="cuInit: CUDA_ERROR_MPS_CONNECTION_FAILED"), "MPS", "daemon"),
+        ("jax", trial(found=[], log=FAULTY_CUDNN), "wrong version", '"jax[cuda12]"'),
         ("pytorch", raised(NO_KERNEL, **ON_GPU), "too new or too old", "newest release"),
         ("pytorch", raised(NO_KERNEL, cuda_version="13.0", **ON_GPU), "too new or too old", "V100"),
         (

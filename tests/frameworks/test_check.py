@@ -18,10 +18,8 @@ FIXES = {"pytorch": "for CUDA 12", "tensorflow": '"tensorflow[and-cuda]"', "jax"
 def test_a_cpu_build_fails_beside_a_sound_gpu(name, tmp_path, monkeypatch):
     if name == "pytorch" and not version("torch").endswith("+cpu"):
         pytest.skip("pip's index has only the CUDA build of PyTorch")
-    nvml = StandIn(tmp_path)
-    nvml.add()
-    for variable, value in {**nvml.environment, "CUDA_VISIBLE_DEVICES": "0"}.items():
-        monkeypatch.setenv(variable, value)
+    StandIn(tmp_path).install(monkeypatch).add()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
 
     report = gpu_spawner.check(name)
     driver, gpus, _, finding = report.findings

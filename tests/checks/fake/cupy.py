@@ -1,5 +1,6 @@
 """As much of CuPy as the check uses, in plain Python. FAKE_CUPY says how it misbehaves."""
 
+import json
 import os
 import signal
 import time
@@ -17,8 +18,9 @@ done = 0
 
 print("CuPy says hello on standard output")
 if path := os.environ.get("FAKE_CUPY_RECORD"):
-    names = ("TF_FORCE_GPU_ALLOW_GROWTH", "XLA_PYTHON_CLIENT_PREALLOCATE")
-    Path(path).write_text(" ".join([str(os.getpid()), *(os.environ.get(name, "unset") for name in names)]))
+    prefixes = ("TF_", "XLA_", "TORCH_", "CUPY_")
+    settings = {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
+    Path(path).write_text(json.dumps({**settings, "pid": os.getpid()}))
 if behaviour == "broken":
     raise ImportError("numpy.core.multiarray failed to import")
 if behaviour == "hang":
