@@ -3,17 +3,20 @@ import { ServerConnection } from "@jupyterlab/services";
 
 const PREFIX = "gpu-spawner/api";
 
-export async function get<T>(server: ServerConnection.ISettings, route: string, query = ""): Promise<T> {
-  const url = URLExt.join(server.baseUrl, PREFIX, route) + query;
-  const response = await ServerConnection.makeRequest(url, {}, server);
+async function request(server: ServerConnection.ISettings, method: string, route: string): Promise<Response> {
+  const url = `${URLExt.join(server.baseUrl, PREFIX)}/${route}`;
+  const response = await ServerConnection.makeRequest(url, { method }, server);
   if (!response.ok) throw await ServerConnection.ResponseError.create(response);
+  return response;
+}
+
+export async function get<T>(server: ServerConnection.ISettings, route: string): Promise<T> {
+  const response = await request(server, "GET", route);
   return (await response.json()) as T;
 }
 
 export async function post(server: ServerConnection.ISettings, route: string): Promise<void> {
-  const url = URLExt.join(server.baseUrl, PREFIX, route);
-  const response = await ServerConnection.makeRequest(url, { method: "POST" }, server);
-  if (!response.ok) throw await ServerConnection.ResponseError.create(response);
+  await request(server, "POST", route);
 }
 
 export function openStream(server: ServerConnection.ISettings): WebSocket {

@@ -23,12 +23,13 @@ export async function openExample({ app, trans }: Shared, example: string, folde
 }
 
 async function renameToFreeName(contents: Contents.IManager, path: string, stem: string): Promise<string> {
+  // With its slash, or at the top of another drive, its colon.
+  const folder = path.slice(0, -PathExt.basename(contents.localPath(path)).length);
   for (let number = 1; ; number++) {
     const name = number === 1 ? `${stem}.ipynb` : `${stem}-${number}.ipynb`;
     try {
-      return (
-        await contents.rename(path, path.slice(0, -PathExt.basename(contents.localPath(path)).length) + name)
-      ).path;
+      const renamed = await contents.rename(path, folder + name);
+      return renamed.path;
     } catch (error) {
       if (!hasStatus(error, 409)) throw error;
     }

@@ -32,7 +32,7 @@ export class Feed {
     this.poll = new Poll({
       auto: false,
       name: "gpu-spawner:feed",
-      factory: () => this.fetchSample(),
+      factory: () => this.fetchSample("gpus?fresh=false"),
       frequency: POLL,
       standby: "when-hidden",
     });
@@ -49,7 +49,7 @@ export class Feed {
   /** Starts over, even where there seemed to be nothing to watch. */
   async refresh(): Promise<void> {
     this.closeStream();
-    await this.fetchSample("").catch(() => undefined);
+    await this.fetchSample("gpus").catch(() => undefined);
   }
 
   private adjust(): void {
@@ -83,9 +83,9 @@ export class Feed {
     this.changed.emit();
   }
 
-  private async fetchSample(query = "?fresh=false"): Promise<void> {
+  private async fetchSample(route: string): Promise<void> {
     try {
-      const sample = await get<Sample>(this.server, "gpus", query);
+      const sample = await get<Sample>(this.server, route);
       if (this.stream) return;
       this.sample = sample;
       this.settle("ok");

@@ -81,10 +81,11 @@ export function ChartedFigure({ device, figure }: Props): React.JSX.Element {
   const values = gpus[device.id]?.[figure.key];
   const hasChart = values && charts.includes(figure.name) && values.some((value) => value !== null);
 
-  const moment = hasChart && point !== null ? time[point] : undefined;
-  const value = moment === undefined ? device[figure.key] : (values?.[point ?? 0] ?? null);
-  const label =
-    moment === undefined ? figure.label : trans.__("At %1", new Date(moment * 1000).toLocaleTimeString());
+  const isPointedAt = hasChart && point !== null && point < time.length;
+  const value = isPointedAt ? values[point] : device[figure.key];
+  const label = isPointedAt
+    ? trans.__("At %1", new Date(time[point] * 1000).toLocaleTimeString())
+    : figure.label;
   return (
     <div className="jp-Gpu-figure" data-figure={figure.name}>
       <Row label={label} value={value === null ? null : figure.format(value)} />

@@ -27,6 +27,7 @@ export class IdleWarning {
   private timer = 0;
   private dialog: Dialog<unknown> | null = null;
   private clock: HTMLElement | null = null;
+  /** The seconds that were left when the dialog was dismissed. It comes back once, for the last call. */
   private dismissedWith: number | null = null;
 
   constructor(private readonly shared: Shared) {
