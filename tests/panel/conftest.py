@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.browser import chromium
+from tests.support.nvml import turn_to_open_a_device
 
 
 # Playwright keeps an event loop running in this thread, which other packages' tests cannot have.
@@ -8,3 +9,11 @@ from tests.support.browser import chromium
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture
+def sole_opener(server):
+    with turn_to_open_a_device():
+        yield
+        for kernel in server.api("api/kernels"):
+            server.api(f"api/kernels/{kernel['id']}", "DELETE")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -73,7 +74,7 @@ class Server:
             "IdentityProvider": {"token": TOKEN},
             "LabApp": {"expose_app_in_browser": True, "extension_manager": "readonly"},
             "JupyterNotebookApp": {"expose_app_in_browser": True},
-            "GPUMonitor": {"interval": 0.2, "idle_interval": 0.5},
+            "GPUMonitor": {"interval": 0.2, "idle_interval": 0.5, "timeout": 60},
         }
         self._write("jupyter_server_config.json", config)
         for plugin, values in {
@@ -99,6 +100,11 @@ class Server:
         assert self._process.poll() is None, (self._folder / "server.log").read_text()
         self._port = json.loads(info.read_text())["port"]
         self.url = f"http://127.0.0.1:{self._port}{BASE_URL}"
+        eventually(self._listens)  # which it does only after it has written that file
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     def stop(self):
         self._process.terminate()
@@ -132,6 +138,8 @@ class Tab:
         page.goto(f"{server.url}{path}?token={TOKEN}")
         page.wait_for_function("window.jupyterapp?.restored.then(() => true)", timeout=120_000)
         expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        if path == "lab":
+            self.wait_for_launcher()
         self.panel = page.locator("#gpu-spawner-sidebar")
         self.notices = self.panel.get_by_role("status")
         self.status = page.locator(".jp-Gpu-status")
@@ -157,9 +165,13 @@ class Tab:
         script = "([command, args]) => jupyterapp.commands.execute(command, args).then(() => null)"
         self.page.evaluate(script, [command, arguments])
 
+    def wait_for_launcher(self):
+        """An empty JupyterLab opens one in its own time, and takes the focus from wherever it is."""
+        expect(self.page.locator(".jp-MainAreaWidget:focus-within .jp-Launcher")).to_be_visible()
+
     def show(self):
         self.run("gpu-spawner:show")
-        expect(self.panel).to_be_visible()
+        expect(self.panel).to_be_focused()
 
     def start_kernel(self, path, code="pass"):
         """Starts a notebook's kernel, runs `code` in it, and returns its process id."""
@@ -186,13 +198,17 @@ class Tab:
 
     def requests_in(self, minutes):
         """What it asks of our routes while this much time passes on its fake clock."""
+        self._catch_up()
         before = len(self.requests)
         for _ in range(minutes):
             self.page.clock.fast_forward("01:00")
-            # Requests are reported in order, so any that the timers made are known once this one is.
-            with self.page.expect_request("**/api/status"):
-                self.page.evaluate("fetch(jupyterapp.serviceManager.serverSettings.baseUrl + 'api/status')")
+            self._catch_up()
         return self.requests[before:]
+
+    def _catch_up(self):
+        """Requests are reported in order, so all that came before are known once this one is."""
+        with self.page.expect_request("**/api/status"):
+            self.page.evaluate("fetch(jupyterapp.serviceManager.serverSettings.baseUrl + 'api/status')")
 
     def set_hidden(self, hidden):
         """A headless page is never hidden, so this tells its scripts what a browser would."""

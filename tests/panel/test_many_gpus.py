@@ -7,9 +7,7 @@ from playwright.sync_api import expect
 
 from tests.panel.jupyter import Server, Tab, drawn, figure, grant
 from tests.support.cluster import eventually
-from tests.support.nvml import GIB, GPU_IS_LOST, StandIn
-
-NO_SUCH_PID = 2**22 + 1
+from tests.support.nvml import GIB, GPU_IS_LOST, NO_SUCH_PID, StandIn
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +24,15 @@ def cards(nvml):
 
 
 @pytest.fixture(scope="module")
-def tab(browser, tmp_path_factory, nvml, cards):
+def server(tmp_path_factory, nvml, cards):
     folder, environment = tmp_path_factory.mktemp("server"), nvml.environment | grant(2)
-    with Server(folder, environment, theme="JupyterLab Dark") as server, Tab(browser, server) as tab:
+    with Server(folder, environment, theme="JupyterLab Dark") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    with Tab(browser, server) as tab:
         tab.show()
         yield tab
 
@@ -45,11 +49,8 @@ def test_each_gpu_is_a_line_that_unfolds_by_keyboard(tab):
     expect(third).to_contain_text("3.0 / 40.0 GiB")
     expect(tab.panel.locator("canvas")).to_have_count(0)
 
-    def tab_reaches_it():  # a JupyterLab that is still starting takes the focus now and then
-        device(tab.panel, 2).get_by_role("button").press("Tab")
-        expect(third.get_by_role("button")).to_be_focused(timeout=1000)
-
-    eventually(tab_reaches_it)
+    device(tab.panel, 2).get_by_role("button").press("Tab")
+    expect(third.get_by_role("button")).to_be_focused()
     third.get_by_role("button").press("Space")
     expect(third.get_by_role("button")).to_have_attribute("aria-expanded", "true")
     expect(third.locator("canvas")).to_have_count(2)
@@ -76,7 +77,7 @@ def test_a_lost_gpu_leaves_the_others_readable(tab, cards):
     expect(device(tab.panel, 1)).to_contain_text("30%")
 
 
-def test_memory_under_a_hosts_process_id_is_given_to_no_notebook(tab, nvml, cards):
+def test_memory_under_a_hosts_process_id_is_given_to_no_notebook(sole_opener, tab, nvml, cards):
     tab.start_kernel("mine.ipynb", f"device = open({str(nvml.device_file)!r})")
     cards[0].run(NO_SUCH_PID, 2 * GIB)
     cards[4].run(NO_SUCH_PID, 3 * GIB)

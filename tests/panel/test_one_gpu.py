@@ -24,7 +24,9 @@ def gpu(nvml):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, nvml, gpu):
-    with Server(tmp_path_factory.mktemp("server"), nvml.environment | grant(1)) as server:
+    # A chart of one minute, so that its scale does not depend on how long the tests before have taken.
+    folder, settings = tmp_path_factory.mktemp("server"), {"chartMinutes": 1}
+    with Server(folder, nvml.environment | grant(1), settings=settings) as server:
         yield server
 
 
@@ -110,6 +112,7 @@ def test_the_warning_of_full_memory_follows_its_setting(tab, gpu):
     tab.page.locator(".jp-SettingsPanel").get_by_role("spinbutton").fill("95")
     expect(tab.notices).to_be_empty()
     tab.run("application:close-all")
+    tab.wait_for_launcher()
 
 
 def test_the_time_span_is_saved(tab, server):
@@ -128,7 +131,7 @@ def test_an_error_is_explained_and_goes_away(tab, nvml):
     expect(tab.status).to_contain_text("GPU: 40%")
 
 
-def test_the_notebook_that_holds_memory_can_be_shut_down(tab, nvml, gpu, server):
+def test_the_notebook_that_holds_memory_can_be_shut_down(sole_opener, tab, nvml, gpu, server):
     name = "<img src=x onerror=alert(1)> %1.ipynb"
     pid = tab.start_kernel(name, f"device = open({str(nvml.device_file)!r})")
     gpu.run(pid, 11 * GIB)
@@ -149,22 +152,6 @@ def test_the_notebook_that_holds_memory_can_be_shut_down(tab, nvml, gpu, server)
     expect(row).to_have_count(0)
 
 
-def test_an_example_opens_as_a_copy_in_the_current_folder_and_replaces_nothing(tab, server):
-    folder = server.home / "my work"
-    folder.mkdir()
-    (folder / "gpu-pytorch.ipynb").write_text("mine")
-    tab.run("filebrowser:go-to-path", path="my work")
-    tab.panel.get_by_role("button", name="PyTorch notebook").click()
-    expect(tab.page.locator(".jp-NotebookPanel")).to_contain_text("PyTorch")
-    expect(tab.page.get_by_role("tab", name="gpu-pytorch-2.ipynb")).to_be_visible()
-
-    assert {path.name for path in folder.glob("*.ipynb")} == {"gpu-pytorch.ipynb", "gpu-pytorch-2.ipynb"}
-    assert (folder / "gpu-pytorch.ipynb").read_text() == "mine"
-    copy = json.loads((folder / "gpu-pytorch-2.ipynb").read_text())
-    original = server.api("gpu-spawner/api/notebooks/pytorch")
-    assert [cell["source"] for cell in copy["cells"]] == [cell["source"] for cell in original["cells"]]
-
-
 def test_it_streams_for_a_panel_polls_for_the_status_bar_and_rests_otherwise(tab):
     tab.set_hidden(True)
     tab.until(lambda: not tab.open_streams())
@@ -183,7 +170,24 @@ def test_it_streams_for_a_panel_polls_for_the_status_bar_and_rests_otherwise(tab
     expect(tab.panel).to_be_focused()
 
 
+def test_an_example_opens_as_a_copy_in_the_current_folder_and_replaces_nothing(tab, server):
+    folder = server.home / "my work"
+    folder.mkdir()
+    (folder / "gpu-pytorch.ipynb").write_text("mine")
+    tab.run("filebrowser:go-to-path", path="my work")
+    tab.panel.get_by_role("button", name="PyTorch notebook").click()
+    expect(tab.page.locator(".jp-NotebookPanel")).to_contain_text("PyTorch")
+    expect(tab.page.get_by_role("tab", name="gpu-pytorch-2.ipynb")).to_be_visible()
+
+    assert {path.name for path in folder.glob("*.ipynb")} == {"gpu-pytorch.ipynb", "gpu-pytorch-2.ipynb"}
+    assert (folder / "gpu-pytorch.ipynb").read_text() == "mine"
+    copy = json.loads((folder / "gpu-pytorch-2.ipynb").read_text())
+    original = server.api("gpu-spawner/api/notebooks/pytorch")
+    assert [cell["source"] for cell in copy["cells"]] == [cell["source"] for cell in original["cells"]]
+
+
 def test_it_reconnects_to_a_server_that_was_away(tab, server, gpu):
+    """The last on this page, because JupyterLab may put up a dialog of its own."""
     server.stop()
     try:
         expect(tab.notices).to_contain_text("these figures are old")
@@ -193,6 +197,3 @@ def test_it_reconnects_to_a_server_that_was_away(tab, server, gpu):
         server.start()
     expect(figure(tab.panel, "utilization")).to_have_text("Utilization 55%", timeout=60_000)
     expect(tab.notices).to_be_empty()
-    # JupyterLab may have told of the lost server too.
-    while tab.page.locator(".jp-Dialog").count():
-        tab.page.keyboard.press("Escape")
