@@ -20,6 +20,7 @@ from tests.support.nvml import DRIVER_NOT_LOADED, StandIn
 CONFIG = """
 import json, pathlib
 from gpu_spawner.core import idle
+from jupyterhub.auth import DummyAuthenticator
 
 # Quick reports even before a long warning, and a slow machine's late ones are no gap.
 idle.SLOWEST_REPORT_SECONDS, idle.GRACE_SECONDS = 0.5, 600
@@ -30,6 +31,13 @@ def real_server(spawner):
         spawner.environment = json.loads(path.read_text())
         spawner.cmd = ["env", "-u", "GPU_SPAWNER_SIMULATED", "jupyterhub-singleuser", "--allow-root"]
 
+class Expiring(DummyAuthenticator):
+    async def refresh_user(self, user, handler=None):
+        return not pathlib.Path({folder!r}, "logins-have-expired").exists()
+
+c.JupyterHub.authenticator_class = Expiring
+c.Authenticator.auth_refresh_age = 1
+c.Authenticator.auth_refresh_strict = True  # as hub 5 always is
 c.KubeSpawner.pre_spawn_hook = real_server
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.http_timeout = 120
@@ -170,4 +178,11 @@ def test_a_server_reports_only_for_itself_and_exempt_unneeded_and_dry_runs_stop_
         idle_until("would have stopped", 2)
         assert user.pod
         assert warnings == {None}
+
+        (expired := tmp_path / "logins-have-expired").touch()
+        eventually(lambda: hub.api("GET", "/user", user.token).status_code == 403)
+        before = last_activity(user)
+        eventually(lambda: user.report(use="busy").ok)
+        assert last_activity(user) != before
+        expired.unlink()
         hub.stop_all()
