@@ -6,8 +6,10 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import requests
 from playwright.sync_api import expect
 
@@ -70,6 +72,7 @@ class Server:
                 "base_url": BASE_URL,
                 "root_dir": str(self.home),
                 "jpserver_extensions": {"gpu_spawner.lab": extension, "jupyter_lsp": False},
+                "tornado_settings": {"page_config_data": {"buildCheck": False}},
             },
             "IdentityProvider": {"token": TOKEN},
             "LabApp": {"expose_app_in_browser": True, "extension_manager": "readonly"},
@@ -107,7 +110,11 @@ class Server:
             return probe.connect_ex(("127.0.0.1", self._port)) == 0
 
     def stop(self):
-        self._process.terminate()
+        """By force, because Jupyter Server can wait for ever on a thread that was serving a file."""
+        server = psutil.Process(self._process.pid)
+        for process in (server, *server.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self._process.wait()
 
     def __enter__(self):
@@ -138,7 +145,8 @@ class Tab:
         page.goto(f"{server.url}{path}?token={TOKEN}")
         page.wait_for_function("window.jupyterapp?.restored.then(() => true)", timeout=120_000)
         expect(page.locator("#jupyterlab-splash")).to_have_count(0)
-        if path == "lab":
+        self._is_lab = path == "lab"
+        if self._is_lab:
             self.wait_for_launcher()
         self.panel = page.locator("#gpu-spawner-sidebar")
         self.notices = self.panel.get_by_role("status")
@@ -171,7 +179,9 @@ class Tab:
 
     def show(self):
         self.run("gpu-spawner:show")
-        expect(self.panel).to_be_focused()
+        expect(self.panel).to_be_visible()
+        if self._is_lab:  # the focus comes a moment later, and would take a test's keys
+            expect(self.panel).to_be_focused()
 
     def start_kernel(self, path, code="pass"):
         """Starts a notebook's kernel, runs `code` in it, and returns its process id."""

@@ -195,5 +195,6 @@ def test_it_reconnects_to_a_server_that_was_away(tab, server, gpu):
         gpu.utilization = 55
     finally:
         server.start()
-    expect(figure(tab.panel, "utilization")).to_have_text("Utilization 55%", timeout=60_000)
+    tab.page.clock.fast_forward("00:30")  # the longest wait between tries
+    expect(figure(tab.panel, "utilization")).to_have_text("Utilization 55%")
     expect(tab.notices).to_be_empty()
