@@ -21,17 +21,21 @@ from tornado.websocket import websocket_connect
 
 from gpu_spawner.sandbox.processes import LOOPBACK, free_port
 from tests.support.cluster import eventually
-from tests.support.nvml import GIB, StandIn
+from tests.support.nvml import GIB, NO_SUCH_PID, StandIn
 
 PEER = "jupyterlab-nvdashboard==0.15.0"
-SECONDS = int(os.environ.get("SECONDS_EACH", "30"))
+SECONDS = int(os.environ.get("SECONDS_EACH", "30"))  # a multiple of 30 covers our scan of /proc fairly
+CHECKOUT = Path(__file__).parents[1]
+OURS, LIKE_FOR_LIKE = "gpu-spawner", "nvdashboard, 1 stream"
 # Each: the extension, and the streams that one viewer opens. All send once a second.
 SUBJECTS = {
     "no extension": (None, []),
-    "gpu-spawner": ("gpu_spawner.lab", ["gpu-spawner/api/stream"]),
-    # Each of its charts has a stream. These are utilization and memory over time; then each of them now.
-    "nvdashboard, 1 chart": ("jupyterlab_nvdashboard", ["nvdashboard/gpu_resource"]),
-    "nvdashboard, 3 charts": (
+    "sending alone": ("benchmarks.broadcast", ["broadcast"]),
+    OURS: ("gpu_spawner.lab", ["gpu-spawner/api/stream"]),
+    # Its page "GPU Resources" has what our panel draws: each GPU's utilization and memory over time.
+    LIKE_FOR_LIKE: ("jupyterlab_nvdashboard", ["nvdashboard/gpu_resource"]),
+    # Two more pages, with a stream each, show the same two figures as bars.
+    "nvdashboard, 3 streams": (
         "jupyterlab_nvdashboard",
         ["nvdashboard/gpu_resource", "nvdashboard/gpu_utilization", "nvdashboard/gpu_usage"],
     ),
@@ -77,12 +81,17 @@ def serving(folder, peer, extension, streams):
     folder.mkdir()
     nvml = StandIn(folder)
     for index in range(8):
-        nvml.add(utilization=10 * index, memory_used=index * GIB).run(2**22 + index, index * GIB)
+        nvml.add(utilization=10 * index, memory_used=index * GIB).run(NO_SUCH_PID + index, index * GIB)
     port = free_port()
     command = [sys.executable, "-m", "jupyter_server", f"--ip={LOOPBACK}", f"--port={port}", "--allow-root"]
     command += ["--IdentityProvider.token=benchmark", "--log-level=ERROR"]
     command += [f"--ServerApp.jpserver_extensions={extension}=True"] if extension else []
-    environment = {**os.environ, **nvml.environment, "JUPYTER_NO_CONFIG": "1", "PYTHONPATH": str(peer)}
+    environment = {
+        **os.environ,
+        **nvml.environment,
+        "JUPYTER_NO_CONFIG": "1",
+        "PYTHONPATH": f"{CHECKOUT}:{peer}",
+    }
     with subprocess.Popen(command, env=environment, cwd=folder) as process:
         try:
             server = Server(process, port, nvml, streams)
@@ -105,9 +114,9 @@ async def cost(servers, viewers):
     }
     print(f"\n{viewers} viewers, per second")
     for name, (cpu, calls, messages) in rates.items():
-        part = f"  ours is {rates['gpu-spawner'][0] / cpu:.2f} of it" if messages and "chart" in name else ""
+        part = f"  ours is {rates[OURS][0] / cpu:.2f} of it" if messages and "nvdashboard" in name else ""
         print(
-            f"  {name:21} {calls:6.1f} NVML calls  {messages:5.1f} messages  {1000 * cpu:6.2f} ms CPU{part}"
+            f"  {name:22} {calls:6.1f} NVML calls  {messages:5.1f} messages  {1000 * cpu:6.2f} ms CPU{part}"
         )
 
 
@@ -123,11 +132,11 @@ def response_times(servers, seconds):
 
 async def latency(servers, delay_ms):
     print(f"\np99 of /api/status with 10 viewers, while NVML calls take {delay_ms} ms")
-    for name in ("gpu-spawner", "nvdashboard, 1 chart"):
+    for name in (OURS, LIKE_FOR_LIKE):
         servers[name].nvml.state.delay_us = 1000 * delay_ms
         bare, own = await asyncio.to_thread(response_times, [servers["no extension"], servers[name]], SECONDS)
         servers[name].nvml.state.delay_us = 0
-        print(f"  {name:21} {1000 * own:8.2f} ms, {own / bare:.2f} times the {1000 * bare:.2f} ms with none")
+        print(f"  {name:22} {1000 * own:8.2f} ms, {own / bare:.2f} times the {1000 * bare:.2f} ms with none")
 
 
 def gzipped_kb(folder):
