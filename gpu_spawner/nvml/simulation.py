@@ -12,21 +12,23 @@ if TYPE_CHECKING:
 
 _USUAL_MEMORY_GB = 16
 _NOISE_PERCENT = 10  # an idle kernel wakes now and then
-_IDLE_WATTS, _LIMIT_WATTS = 40, 250
-_IDLE_MHZ, _MAX_MHZ = 210, 1410
+_IDLE_WATTS, _BUSY_WATTS, _LIMIT_WATTS = 40, 230, 250
+_IDLE_CELSIUS, _BUSY_CELSIUS = 32.0, 77.0
+_IDLE_MHZ, _MAX_MHZ, _MEMORY_MHZ = 210, 1410, 1215
 
 
 class Simulation:
     def __init__(self, grant: Granted | None) -> None:
         self._grant = grant
         self._kernels: dict[int, psutil.Process] = {}
-        self._temperature = 32.0
+        self._temperature = _IDLE_CELSIUS
 
     def read(self, kernels: Mapping[int, str]) -> Reading:
         if not self._grant:
             return Reading([], Fault("no_device"))
         load, processes = self._measure(kernels) if kernels else (0, [])
-        self._temperature += (32 + 0.45 * load - self._temperature) / 8
+        settles_at = _IDLE_CELSIUS + (_BUSY_CELSIUS - _IDLE_CELSIUS) * load / 100
+        self._temperature += (settles_at - self._temperature) / 8
         gpus = [self._device(self._grant, 0, load, processes)]
         gpus += [self._device(self._grant, index, 0, []) for index in range(1, self._grant["count"])]
         return Reading(gpus)
@@ -56,11 +58,12 @@ class Simulation:
             "utilization_percent": None if profile else load,
             "memory_used_bytes": min(total, sum(process["memory_bytes"] or 0 for process in processes)),
             "memory_total_bytes": total,
-            "temperature_celsius": round(self._temperature) if index == 0 else 32,
-            "power_watts": _IDLE_WATTS + (_LIMIT_WATTS - _IDLE_WATTS) * load // 110,
+            "temperature_celsius": round(self._temperature if index == 0 else _IDLE_CELSIUS),
+            "power_watts": _IDLE_WATTS + (_BUSY_WATTS - _IDLE_WATTS) * load // 100,
             "power_limit_watts": _LIMIT_WATTS,
             "clock_mhz": _MAX_MHZ if load else _IDLE_MHZ,
             "max_clock_mhz": _MAX_MHZ,
+            "memory_clock_mhz": _MEMORY_MHZ,
             "throttle_reasons": [],
             "processes": processes,
         }
