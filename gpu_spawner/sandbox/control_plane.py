@@ -55,6 +55,9 @@ class ControlPlane:
             "service-account-issuer": "https://kubernetes.default.svc",
             "service-cluster-ip-range": "127.99.0.0/24",
             "disable-admission-plugins": "ServiceAccount,TaintNodesByCondition",
+            # Both wait for news of progress that conda-forge's etcd 3.4 does not send. With the first, a
+            # watch that names no version would fail until the next change to an object of its kind.
+            "feature-gates": "WatchList=false,SizeBasedListCostEstimate=false",
         }
         client = {"kubeconfig": self.kubeconfig, "leader-elect": "false", "secure-port": 0}
 

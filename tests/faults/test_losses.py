@@ -13,8 +13,6 @@ from tests.support.proxy import method
 
 CONFIG = f"""
 c.Spawner.http_timeout = 10
-# KubeSpawner's watches last 10 seconds, but by default it bears with a silent one for all of `start_timeout`.
-c.ResourceReflector.request_timeout = 15
 c.KubeSpawner.profile_list = [
     {{"display_name": "Plain", "slug": "plain"}},
     {{"display_name": "Stuck", "slug": "stuck", "kubespawner_override": {{"image": "{NEVER_STARTS}"}}}},
