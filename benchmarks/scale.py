@@ -21,7 +21,7 @@ from gpu_spawner.sandbox.cluster import Sandbox
 from tests.support.hub import running_hub
 from tests.support.nodes import GPU, a100, t4, v100
 
-PODS_A_NODE, CHANGES_A_SECOND, CHURN_SECONDS = 10, 100, 15
+PODS_A_NODE, CHANGES_A_SECOND, CHURN_SECONDS, WAITERS = 10, 100, 15, 20
 # In both hubs: the longest stall of the event loop since the last reading, and requests other than watches.
 PROBE = """
 import asyncio, json, time
@@ -180,6 +180,8 @@ def measure(count):
                 print(f"    a change shows in the offers after at most {1000 * slowest:.0f} ms")
             print(f"    longest stall: {1000 * figures(ours)['stall']:.0f} ms")
 
+            measure_line(sandbox, count, ours, views)
+
             spawns = lambda: spawn(ours, {"gpu_model": "a100"}), lambda: spawn(stock, {"profile": "a100"})
             # Many, because KubeSpawner and the hub both look for the server after pauses of random length.
             print(f"  GPU spawn: {in_turns(150, *spawns)}")
@@ -189,6 +191,25 @@ def measure(count):
             print(
                 f"  memory: {memory[0] - memory[1]:.0f} MiB more than stock's {memory[1]:.0f} MiB", flush=True
             )
+
+
+def measure_line(sandbox, count, ours, views):
+    """A full line, of four kinds of request. Every node has one GPU in use, so none of them fits."""
+    requests = [("a100", 4, "exclusive"), ("v100", 2, "exclusive"), ("t4", 1, "exclusive"), ("", 4, "")]
+    for model, gpus, mode in itertools.islice(itertools.cycle(requests), WAITERS):
+        user = ours.user()
+        user.ask({"gpu_model": model, "gpu_count": gpus, "gpu_mode": mode, "gpu_wait": True})
+        user.hear("in line")
+    process = psutil.Process(ours.hub.process.popen.pid)
+    figures(ours)
+    with churning(sandbox, count):
+        used = sum(process.cpu_times()[:2])
+        time.sleep(CHURN_SECONDS)
+        print(f"  with those changes, and {WAITERS} in line:")
+        print(f"    CPU: {(sum(process.cpu_times()[:2]) - used) / CHURN_SECONDS:.0%} of a core")
+        print(f"    form: {in_turns(200, *views)}")
+    print(f"    longest stall: {1000 * figures(ours)['stall']:.0f} ms")
+    ours.stop_all()
 
 
 def first_view(hub):

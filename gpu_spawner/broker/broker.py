@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -55,6 +54,8 @@ class Broker:
         self._node_changes = 0
         self._fleet: Fleet | None = None
         self._fleet_made_at: int | None = None
+        self._last_snapshot: Snapshot | None = None
+        """Used again, with all that was worked out from it, for as long as nothing has changed."""
         self._former_nodes: dict[object, Node] = {}
         self._counted: dict[str, Server] = {}
         self._usage = Usage()
@@ -146,8 +147,11 @@ class Broker:
             pools=self.config.pools,
             former_nodes=list(self._former_nodes.values()),
         )
+        if self._last_snapshot is None or snapshot != self._last_snapshot:
+            self._last_snapshot = snapshot
+        snapshot = self._last_snapshot
         ahead = self.line.ahead(ticket, snapshot, self._node_changes)
-        return replace(snapshot, line=ahead) if ahead else snapshot
+        return snapshot.behind(ahead) if ahead else snapshot
 
     def held_by_user(self, apart_from: tuple[str, str] | None) -> Counter[str]:
         held: Counter[str] = Counter()
@@ -222,6 +226,7 @@ class Broker:
 
     def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:
         self._note_change()
+        self._last_snapshot = None  # its `usage` is the same object, and would compare equal
         self._unplaced.pop(key, None)
         if old:
             self._usage.remove(old)

@@ -64,7 +64,10 @@ class Line:
     def place_of(self, ticket: Ticket) -> int:
         """Among those who wait for the same thing."""
         others = self._before(ticket, ticket.quota)
-        return 1 + sum(bool(ticket.quota or each.want.spots & ticket.want.spots) for each in others)
+        rivals = (
+            each for each in others if ticket.quota or not each.want.spots.isdisjoint(ticket.want.spots)
+        )
+        return 1 + len(list(rivals))
 
     def _before(self, ticket: Ticket | None, quota: object) -> list[Ticket]:
         return [t for t in self.tickets if t.quota == quota and (not ticket or t.number < ticket.number)]

@@ -81,12 +81,20 @@ def awaits(
     request: Request, drafts: Drafts, snapshot: Snapshot, config: GpuConfig, allowance: Allowance
 ) -> Want:
     """What a request in line waits for."""
+    everywhere = find_spots(snapshot, drafts, config, allowance)
+    key = "awaited", request, snapshot.priorities
+    return everywhere.remember(key, lambda: _want(request, everywhere, snapshot, config, allowance))
+
+
+def _want(
+    request: Request, everywhere: Sequence[Spot], snapshot: Snapshot, config: GpuConfig, allowance: Allowance
+) -> Want:
     # A node that is unwell now is the waiter's when it is back.
     spots: Sequence[Spot] = [
         replace(spot, hidden=why_closed(spot.node, spot.draft, config, allowance))
         if spot.node.trouble
         else spot
-        for spot in find_spots(snapshot, drafts, config, allowance)
+        for spot in everywhere
     ]
     try:
         spots = suitable(request, spots, snapshot, allowance)
@@ -94,7 +102,12 @@ def awaits(
         return Want(gpus(request.count))
     what = subject(request, (spot.gpu for spot in spots))
     keys, priority = frozenset(spot.key for spot in spots), snapshot.priority_of(spots[0].draft)
-    return Want(gpus(request.count, what), request.count, keys, priority)
+    capacities: dict[str, dict[str, int]] = {}
+    for spot in sorted(spots, key=lambda spot: spot.key):  # which makes each ranking of them quick
+        if not spot.node.trouble:
+            name, resource = spot.key
+            capacities.setdefault(resource, {})[name] = max(0, spot.node.capacity(resource))
+    return Want(gpus(request.count, what), request.count, keys, priority, capacities)
 
 
 def adopt(

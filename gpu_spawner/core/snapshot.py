@@ -1,7 +1,7 @@
 """The cluster as one decision sees it, and the room left on each node."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Literal
@@ -20,6 +20,8 @@ SpotKey = tuple[str, str]
 """A node's name, and a resource."""
 Holdings = list[Mapping[str, int]]
 """Amounts of one resource by node, to be added up."""
+Ranking = list[tuple[int, SpotKey]]
+"""Spots, each with the number of GPUs that it is short of for one waiter. The closest come first."""
 
 # One would do against starvation, but its tenants may stay for days. All would leave too many GPUs idle.
 _NODES_KEPT_FOR_A_WAITER = 3
@@ -35,6 +37,8 @@ class Want:
     spots: frozenset[SpotKey] = frozenset()
     """All that could serve it."""
     priority: Priority = field(default_factory=Priority)
+    capacities: Mapping[str, Mapping[str, int]] = field(default_factory=dict, compare=False)
+    """Of those spots whose nodes are well, by resource and node."""
 
 
 @dataclass(frozen=True)
@@ -86,19 +90,24 @@ class Snapshot:
         """Those on hidden nodes too, so that a word's meaning does not change when a node is cordoned."""
         return self.fleet.models | {node.supplies[0].gpu.model for node in self.startable_nodes}
 
+    def behind(self, line: Sequence[Want]) -> "Snapshot":
+        """As seen by someone who comes after these. All who wait share the work of ranking the nodes."""
+        view = replace(self, line=line)
+        vars(view)["_rankings"] = self._rankings
+        return view
+
     @cached_property
     def awaited(self) -> set[SpotKey]:
         """Kept for the line: for each waiter in turn, the spots that are closest to having room."""
         kept: set[SpotKey] = set()
+        most = None if self.coverage == "none" else _NODES_KEPT_FOR_A_WAITER
         for want in self.line:
-            closest = sorted((-min(room, want.count), key) for key, room in self._rooms_for(want, kept))
-            most = None if self.coverage == "none" else _NODES_KEPT_FOR_A_WAITER
-            kept.update(key for _, key in closest[:most])
+            kept.update(list(islice((key for _, key in self._ranking(want) if key not in kept), most)))
         return kept
 
     def may_serve(self, want: Want) -> bool:
         """A quick look at the GPUs alone, before a whole judgement."""
-        return any(room >= want.count for _, room in self._rooms_for(want, self.awaited))
+        return next((short for short, key in self._ranking(want) if key not in self.awaited), None) == 0
 
     def priority_of(self, demand: Demand) -> Priority:
         return self.priorities.get(demand.priority_class, Priority())
@@ -111,10 +120,8 @@ class Snapshot:
 
     def rooms(self, capacities: Mapping[str, int], resource: str, demand: Demand) -> dict[str, int]:
         """As `room`, for many nodes at once: a page view asks it of every one."""
-        rooms = dict(capacities)
-        for held in self._held_against(resource, demand):
-            rooms = {name: left if (left := n - held.get(name, 0)) > 0 else 0 for name, n in rooms.items()}
-        return rooms | {name: 0 for name, kept in self.awaited if kept == resource and name in rooms}
+        rooms = _unheld_of_each(capacities, self._held_against(resource, demand))
+        return {**rooms, **{name: 0 for name, kept in self.awaited if kept == resource and name in rooms}}
 
     def _held_against(self, resource: str, demand: Demand) -> Holdings:
         if (key := (resource, demand.priority_class)) not in self._known_holdings:
@@ -133,17 +140,18 @@ class Snapshot:
             priority = Priority(preempts=False)
         return self.usage.tables(resource, priority) + claimed.tables(resource, priority)
 
-    def _rooms_for(self, want: Want, kept: set[SpotKey]) -> Iterator[tuple[SpotKey, int]]:
-        for name, resource in want.spots - kept:
-            if node := self._working_nodes.get(name):
-                yield (
-                    (name, resource),
-                    _unheld(node, resource, self._holdings(resource, want.priority, self._claimed)),
-                )
+    def _ranking(self, want: Want) -> Ranking:
+        if want not in self._rankings:
+            ranking: Ranking = []
+            for resource, capacities in want.capacities.items():
+                rooms = _unheld_of_each(capacities, self._holdings(resource, want.priority, self._claimed))
+                ranking += [(max(0, want.count - room), (name, resource)) for name, room in rooms.items()]
+            self._rankings[want] = sorted(ranking)
+        return self._rankings[want]
 
     @cached_property
-    def _working_nodes(self) -> dict[str, Node]:
-        return {node.name: node for node in self.gpu_nodes if not node.trouble}
+    def _rankings(self) -> dict[Want, Ranking]:
+        return {}
 
     @cached_property
     def _planned(self) -> list[list[Node]]:
@@ -189,3 +197,10 @@ def _unheld(node: Node, resource: str, holdings: Holdings) -> int:
     for held in holdings:
         room -= held.get(node.name, 0)
     return max(room, 0)  # allocatable can shrink under running pods
+
+
+def _unheld_of_each(capacities: Mapping[str, int], holdings: Holdings) -> Mapping[str, int]:
+    rooms = capacities
+    for held in holdings:
+        rooms = {name: left if (left := n - held.get(name, 0)) > 0 else 0 for name, n in rooms.items()}
+    return rooms

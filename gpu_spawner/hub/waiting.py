@@ -70,7 +70,8 @@ async def turns_in_line(attempt: Attempt, why: str = "", raw: str = "") -> Async
             sentence = f"You are number {place} in line for {ticket.what}. The wait ends after {longest}."
             attempt.tell(f"{why} {sentence}".strip(), raw, may_cancel=True, gpu_place_in_line=place)
             yield snapshot
-            await asyncio.sleep(POLL_SECONDS)  # a busy cluster changes all the time
+            # A busy cluster changes all the time. All who wait wake together, and so share one snapshot.
+            await asyncio.sleep(POLL_SECONDS - time.monotonic() % POLL_SECONDS)
             await asyncio.wait([changed], timeout=1 - POLL_SECONDS)
     finally:
         broker.line.leave(ticket)

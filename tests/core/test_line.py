@@ -46,6 +46,16 @@ def test_a_waiter_keeps_only_the_nodes_closest_to_fitting():
     assert world.reach(world.ask(count=1)) == ["g"]
 
 
+def test_waiters_who_share_a_snapshot_each_see_only_those_ahead():
+    world = World(a100("a"), a100("b"), job("a", {GPU: 3}, "a"), job("b", {GPU: 2}, "b"))
+    for count in (4, 2):
+        world.queue(count=count)
+    large, small = world.snapshot.line
+    views = [world.snapshot.behind(ahead) for ahead in ([], [large], [])]
+    assert [view.may_serve(small) for view in views] == [True, False, True]
+    assert not views[0].may_serve(large)
+
+
 @pytest.mark.parametrize(
     ("spec", "message", "free"),
     [
