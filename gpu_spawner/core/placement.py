@@ -248,11 +248,15 @@ def _not_on_unlabelled(nodes: Iterable[Node]) -> list[Requirement]:
     return [Requirement(key, "NotIn", tuple(sorted(found[key])[:_MOST_NAMED])) for key in sorted(found)]
 
 
+def _is_shm(mount: Manifest) -> bool:
+    return bool(mount.get("mountPath", "").rstrip("/") == "/dev/shm")
+
+
 def _mount_shm(spec: Manifest, container: Manifest, size: str | None) -> None:
     """The runtime's own 64 MiB is too little for PyTorch's data loaders and for NCCL."""
     mounts, volumes = container.get("volumeMounts") or [], spec.get("volumes") or []
-    others = [mount for mount in mounts if mount.get("mountPath", "").rstrip("/") != "/dev/shm"]
-    sites = {mount["name"] for mount in mounts if mount not in others}
+    others = [mount for mount in mounts if not _is_shm(mount)]
+    sites = {mount["name"] for mount in mounts if _is_shm(mount)}
     if not size and any(
         volume["name"] in sites and (volume.get("emptyDir") or {}).get("medium") == "Memory"
         for volume in volumes

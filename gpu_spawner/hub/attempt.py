@@ -1,9 +1,9 @@
 """One spawn while it is under way: what is known about it, and what its user is told."""
 
 import uuid
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NoReturn
 from urllib.parse import urlencode
 
@@ -17,6 +17,7 @@ from gpu_spawner.core.selectors import Requirement
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub import compat
 from gpu_spawner.hub.metrics import count_refusal
+from gpu_spawner.hub.reach import Settings, node_requirements, placing_settings
 from gpu_spawner.hub.rehearsal import ModelKeys
 
 CANCEL_ROUTE = "/gpu/cancel"
@@ -37,7 +38,7 @@ class Attempt:
     placed_by: Grant | None = None
     """That one, or the grant of a pod for which the site asked. None: it is no GPU pod, or not yet."""
     model_keys: ModelKeys = ()
-    site_wide: Collection[Requirement] = ()
+    site_settings: Settings | None = None
     ticket: Ticket | None = None
     wait_until: float | None = None
     """On the monotonic clock, if the user will wait."""
@@ -50,6 +51,15 @@ class Attempt:
     is_over: bool = False
     news: list[dict[str, Any]] = field(default_factory=list)
     """Progress events."""
+
+    def note_site_settings(self) -> Settings:
+        """Those that place a pod, as they were at the first call. That is before any profile is applied."""
+        self.site_settings = self.site_settings or placing_settings(partial(getattr, self.spawner))
+        return self.site_settings
+
+    @cached_property
+    def site_wide(self) -> set[Requirement]:
+        return node_requirements(self.note_site_settings())
 
     def tell(self, sentence: str, raw: str = "", may_cancel: bool = False, **more: object) -> None:
         if self.news and self.news[-1]["message"] == sentence:

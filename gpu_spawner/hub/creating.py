@@ -5,9 +5,11 @@ import json
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from itertools import count
 from typing import Any
 
 from aiohttp import ClientError
+from jupyterhub.utils import exponential_backoff
 from kubernetes_asyncio.client import ApiException
 from kubespawner.clients import shared_client
 
@@ -15,7 +17,7 @@ from gpu_spawner.core import hardware
 from gpu_spawner.core.admission import confirm
 from gpu_spawner.core.dra import API as DRA_API
 from gpu_spawner.core.dra_claims import claim_for, needs_claim
-from gpu_spawner.core.grant import Grant
+from gpu_spawner.core.grant import CLAIM_ANNOTATION, Grant
 from gpu_spawner.core.pending import Explanation, explain_rejection
 from gpu_spawner.core.pods import Demand
 from gpu_spawner.core.servers import Server
@@ -23,6 +25,9 @@ from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.hub.attempt import Attempt
 from gpu_spawner.hub.manifests import to_manifest
 from gpu_spawner.hub.waiting import refuse_unless_waiting, turns_in_line
+
+Send = Callable[[], Awaitable[bool]]
+"""KubeSpawner's request for the pod. False means: try again."""
 
 _QUOTA_AWAITED = Explanation("The hub's quota of GPUs is used up, or kept for those waiting in line.", "")
 
@@ -32,41 +37,53 @@ async def commit(attempt: Attempt, grant: Grant, final: Demand) -> None:
     spawner, broker = attempt.spawner, attempt.broker
     attempt.placed_by = grant
     if grant.is_sites_own:
-        count = hardware.count_gpus(final.requests, broker.config.resources)
+        gpus = hardware.count_gpus(final.requests, broker.config.resources)
         broker.claim(attempt.id, final)
-        broker.count(attempt.id, Server(spawner.user.name, spawner.name, count, final))
+        broker.count(attempt.id, Server(spawner.user.name, spawner.name, gpus, final))
     elif refusal := confirm(grant, final, broker.snapshot()):
         await attempt.refuse(refusal)
 
 
-async def create_gpu_pod(
-    attempt: Attempt, grant: Grant, pod: Any, send: Callable[[], Awaitable[bool]]
-) -> bool:
-    """`send` is KubeSpawner's request. As there, False means: try again."""
+async def create_gpu_pod(attempt: Attempt, grant: Grant, pod: Any, send: Send) -> None:
     quota = attempt.spawner.namespace, grant.resource
     # Whether or not it would fit: what is free of the quota is for those who came earlier.
-    rejection = _QUOTA_AWAITED if attempt.broker.line.ahead_for_quota(attempt.ticket, quota) else None
-    while True:
-        if rejection:
-            await _wait_for_quota(attempt, grant, pod, quota, rejection)
-        try:
-            await _create_claim(attempt, grant, dry_run=True)
-            if not await send():
-                return False
-            break
-        except ApiException as error:
-            if not (rejection := _rejection(error)):
-                raise
-        if "status unknown for quota" in rejection.raw:  # a new quota that is still being counted
-            return False
-    try:
-        await _create_claim(attempt, grant)
-    except ApiException as error:
-        if not (rejection := _rejection(error)):
-            raise
+    if attempt.broker.line.ahead_for_quota(attempt.ticket, quota):
+        await _wait_for_quota(attempt, grant, pod, quota, _QUOTA_AWAITED)
+    while rejection := await _rejection_of(_send_until_answered(attempt, grant, send)):
+        await _wait_for_quota(attempt, grant, pod, quota, rejection)
+    if rejection := await _rejection_of(_create_claim(attempt, grant)):
         await attempt.refuse(Refusal("pod_failed", rejection.text))
     attempt.has_pod = True
-    return True
+
+
+async def _send_until_answered(attempt: Attempt, grant: Grant, send: Send) -> None:
+    """KubeSpawner's own time for retries may have gone on a wait for the quota."""
+    spawner, tries = attempt.spawner, count()
+
+    async def try_once() -> bool:
+        # After a slow answer KubeSpawner would delete the pod and make it anew, and lose its GPU in between.
+        if next(tries) and await _has_arrived(attempt):
+            return True
+        try:
+            await _create_claim(attempt, grant, dry_run=True)
+            return await send()
+        except ApiException as error:
+            if "status unknown for quota" in str(error.body):  # a new quota that is still being counted
+                return False
+            raise
+
+    failure = f"Could not create pod {spawner.namespace}/{spawner.pod_name}"
+    await exponential_backoff(try_once, failure, timeout=spawner.k8s_api_request_retry_timeout)
+
+
+async def _has_arrived(attempt: Attempt) -> bool:
+    spawner = attempt.spawner
+    with suppress(ApiException, ClientError, OSError):
+        async with asyncio.timeout(spawner.k8s_api_request_timeout):
+            metadata = (await spawner.api.read_namespaced_pod(spawner.pod_name, spawner.namespace)).metadata
+        is_own = (metadata.annotations or {}).get(CLAIM_ANNOTATION) == attempt.id
+        return is_own and not metadata.deletion_timestamp
+    return False
 
 
 async def _create_claim(attempt: Attempt, grant: Grant, dry_run: bool = False) -> None:
@@ -117,8 +134,13 @@ async def _would_be_created(attempt: Attempt, grant: Grant, pod: Any) -> bool:
     return False
 
 
-def _rejection(error: Any) -> Explanation | None:
-    with suppress(ValueError, TypeError, LookupError):
-        if error.status in (400, 403, 422):
-            return explain_rejection(json.loads(error.body)["message"])
+async def _rejection_of(request: Awaitable[None]) -> Explanation | None:
+    """Why the API server turned it down, if it did. Any other failure is raised."""
+    try:
+        await request
+    except ApiException as error:
+        with suppress(ValueError, TypeError, LookupError):
+            if error.status in (400, 403, 422):
+                return explain_rejection(json.loads(error.body or "")["message"])
+        raise
     return None

@@ -6,10 +6,9 @@ from functools import partial
 from typing import Any
 
 from gpu_spawner.broker.line import Ticket
-from gpu_spawner.core import hardware
 from gpu_spawner.core.admission import admit, awaits
 from gpu_spawner.core.grant import Grant
-from gpu_spawner.core.placement import place_on_gpu
+from gpu_spawner.core.placement import own_gpu_resource, place_on_gpu
 from gpu_spawner.core.pods import read_demand
 from gpu_spawner.core.request import MalformedRequest, Request, is_request_key, parse_request
 from gpu_spawner.core.servers import Server
@@ -17,7 +16,7 @@ from gpu_spawner.core.snapshot import Snapshot, Want
 from gpu_spawner.core.verdicts import Refusal, Verdict
 from gpu_spawner.core.wording import duration, gpus, kind_name
 from gpu_spawner.hub.attempt import Attempt
-from gpu_spawner.hub.reach import Settings, node_requirements, profiles_of
+from gpu_spawner.hub.reach import Settings, plain_pod, profiles_of
 from gpu_spawner.hub.rehearsal import Rehearsals
 from gpu_spawner.hub.waiting import allow_time, has_slow_slot, refuse_unless_waiting, turns_in_line
 
@@ -58,7 +57,6 @@ class _Judging:
     def __init__(self, attempt: Attempt, request: Request, profiles: list[Settings]) -> None:
         self._attempt, self._request = attempt, request
         self._spawner, self._broker, self._config = attempt.spawner, attempt.broker, attempt.broker.config
-        attempt.site_wide = node_requirements(partial(getattr, self._spawner))  # no profile is applied yet
         self._rehearsals = Rehearsals(self._spawner, profiles, self._config, attempt.site_wide)
 
     async def run(self) -> None:
@@ -143,10 +141,9 @@ async def _allow_time_for_profile(attempt: Attempt) -> None:
     twin = attempt.spawner.rehearsal()
     with suppress(Exception):  # if the fault is real, it comes again when the server starts
         await twin.load_user_options()
-    resources = (*twin.extra_resource_limits, *twin.extra_resource_guarantees)
-    if any(hardware.is_gpu_resource(name, config.resources) for name in resources):
-        twin._apply_gpu_overrides(())
-        allow_time(attempt, twin.start_timeout, max((pool.startup for pool in config.pools), default=0))
+        if own_gpu_resource(plain_pod(partial(getattr, twin)), config):
+            twin._apply_gpu_overrides(())
+            allow_time(attempt, twin.start_timeout, max((pool.startup for pool in config.pools), default=0))
 
 
 def _without_profile_options(options: dict[str, Any], profile: Settings) -> dict[str, Any]:

@@ -35,8 +35,8 @@ class PodWatch:
         attempt, refusal = self._attempt, None
         try:
             while not refusal and not (await asyncio.wait([starting], timeout=POLL_SECONDS))[0]:
-                # Until then KubeSpawner may delete the pod and create it anew, after a slow answer.
-                if attempt.has_pod:
+                # KubeSpawner replaces its reflector when anyone's stop times out, and a new one starts empty.
+                if attempt.has_pod and self._spawner.pod_reflector.watch_task:
                     refusal = self._look(self._own_pod())
             if not refusal:
                 if not (self._has_seen_pod and isinstance(starting.exception(), TimeoutError)):
@@ -52,12 +52,13 @@ class PodWatch:
         finally:
             attempt.is_over = True
             attempt.broker.slow.discard(attempt.id)
+            if attempt.start_timeout:  # KubeSpawner waits as long for a pod to stop
+                attempt.override(start_timeout=attempt.start_timeout)
 
     def _own_pod(self) -> Object | None:
         """Not an earlier one of the same name."""
         spawner = self._spawner
-        pods = spawner.pod_reflector.pods if spawner.pod_reflector else {}
-        pod: Object | None = pods.get(f"{spawner.namespace}/{spawner.pod_name}")
+        pod: Object | None = spawner.pod_reflector.pods.get(f"{spawner.namespace}/{spawner.pod_name}")
         is_own = pod and (pod["metadata"].get("annotations") or {}).get(CLAIM_ANNOTATION) == self._attempt.id
         return pod if is_own else None
 

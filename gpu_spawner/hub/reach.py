@@ -37,7 +37,7 @@ class Reach:
     ) -> None:
         """`read` gives a spawner's setting by name."""
         self._config = config
-        self._site = site = _overridden({key: read(key) for key in _KEYS}, group_overrides)
+        self._site = site = _overridden(placing_settings(read), group_overrides)
         self._variants: list[Settings] = []
         for overrides in list(_choices(profiles)) or [[]]:
             if (variant := _overridden(site, overrides)) not in self._variants:
@@ -49,7 +49,7 @@ class Reach:
 
     @cached_property
     def _site_wide(self) -> set[Requirement]:
-        return node_requirements(self._site.__getitem__)
+        return node_requirements(self._site)
 
     def _drafts_for(self, model_keys: tuple[str, ...]) -> list[Demand]:
         if model_keys not in self._drafts:
@@ -74,9 +74,13 @@ def plain_pod(read: Callable[[str], Any]) -> Manifest:
     return _pod({key: read(key) for key in (*_KEYS, *_SIZES)})
 
 
-def node_requirements(read: Callable[[str], Any]) -> set[Requirement]:
-    """What a spawner's settings select nodes by."""
-    demand = read_demand(_pod({key: read(key) for key in _KEYS})["spec"])
+def placing_settings(read: Callable[[str], Any]) -> Settings:
+    """A copy of those of a spawner's settings that decide which nodes its pod can reach."""
+    return {key: copied(read(key)) for key in _KEYS}
+
+
+def node_requirements(settings: Settings) -> set[Requirement]:
+    demand = read_demand(_pod(settings)["spec"])
     return {*demand.selector, *(requirement for term in demand.terms for requirement in term.labels)}
 
 

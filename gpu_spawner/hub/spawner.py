@@ -34,7 +34,7 @@ class GPUSpawner(ReclaimNotice, GpuForm):
 
     async def run_pre_spawn_hook(self) -> None:
         """Every way in passes here: the form, a link, the REST API and replayed options."""
-        self.gpu_attempt = Attempt(self, self.gpu_runtime.broker)
+        self._renew_gpu_attempt()  # the hub stops a cancelled spawn a second late, or never if another begins
         await maybe_future(super().run_pre_spawn_hook())
         await judge_options(self.gpu_attempt)
 
@@ -46,6 +46,7 @@ class GPUSpawner(ReclaimNotice, GpuForm):
         return watching
 
     async def load_user_options(self) -> None:
+        self.gpu_attempt.note_site_settings()  # a site's `pre_spawn_hook` may apply the profile early
         await super().load_user_options()
         if self.gpu_attempt.grant:
             self._apply_gpu_overrides(self.gpu_attempt.model_keys)
@@ -83,7 +84,8 @@ class GPUSpawner(ReclaimNotice, GpuForm):
         if not verdict:
             return bool(await send())
         await commit(attempt, verdict, read_demand(manifest["spec"]))
-        return await create_gpu_pod(attempt, verdict, pod, send)
+        await create_gpu_pod(attempt, verdict, pod, send)
+        return True
 
     async def progress(self) -> AsyncIterator[Event]:
         async with aclosing(with_our_news(self, super().progress())) as events:
@@ -94,11 +96,16 @@ class GPUSpawner(ReclaimNotice, GpuForm):
         return await start_reflector(self, kind, partial(super()._start_reflector, kind, *args, **kwargs))
 
     def run_post_stop_hook(self) -> Any:
+        self._renew_gpu_attempt()
+        return super().run_post_stop_hook()
+
+    def _renew_gpu_attempt(self) -> None:
+        """Gives back all that the last one holds."""
         attempt, broker = self.gpu_attempt, self.gpu_runtime.broker
         server = broker.servers.get((self.user.name, self.name))
         # After a restart of the hub, only the pod knows its claim.
         if claim_id := attempt.id if attempt.placed_by else server and server.claim_id:
             clear_up(self.api, self.namespace, self.pod_name, claim_id, self.log)
+        attempt.is_cancelled = True
         broker.release(attempt.id)
         self.gpu_attempt = Attempt(self, broker)
-        return super().run_post_stop_hook()

@@ -14,6 +14,7 @@ c.KubeSpawner.profile_list = [
     for slug, override in {
         "plain": {},
         "stuck": {"image": "never-starts"},
+        "impatient": {"k8s_api_request_retry_timeout": 1},
         "hasty": {"start_timeout": 3},
         "no-runtime": {"extra_pod_config": {"runtimeClassName": "missing"}},
         "zoned": {"volumes": [{"name": "home", "persistentVolumeClaim": {"claimName": "home"}}]},
@@ -22,15 +23,32 @@ c.KubeSpawner.profile_list = [
 
 import asyncio
 from kubernetes_asyncio.client import CoreV1Api
+from kubespawner.spawner import PodReflector
 
-async def create(api, namespace, pod, create=CoreV1Api.create_namespaced_pod, slow={"jupyter-slow"}):
-    created = await create(api, namespace, pod)
-    if pod.metadata.name in slow:
-        slow.clear()
-        await asyncio.sleep(60)
+troubles = {"jupyter-slow": "no answer"}
+
+async def create(api, namespace, pod, create=CoreV1Api.create_namespaced_pod, **dry_run):
+    trouble = None if dry_run else troubles.pop(pod.metadata.name, None)
+    if trouble != "lost":
+        created = await create(api, namespace, pod, **dry_run)
+    if trouble:
+        raise TimeoutError
+    if dry_run:  # it has waited for the quota
+        await asyncio.sleep(1.2)
+        troubles[pod.metadata.name] = "lost"
     return created
 
+async def list_late(reflector, version=None, list_now=PodReflector._list_and_update):
+    await asyncio.sleep(0 if version else 1)
+    return await list_now(reflector, version)
+
+async def replace_reflector(spawner):
+    if spawner.user.name == "replacer":  # as KubeSpawner does when a stop times out
+        PodReflector._list_and_update = list_late
+        await spawner._start_watching_pods(replace=True)
+
 CoreV1Api.create_namespaced_pod = create
+c.KubeSpawner.pre_spawn_hook = replace_reflector
 c.GPUSpawner.gpu_config = {"watch": "namespace"}
 gpu_spawner.configure(c)
 """
@@ -83,8 +101,27 @@ def test_a_pod_that_is_deleted_or_never_accepted_fails_at_once(hub, cluster, gpu
     assert 'RuntimeClass "missing" not found' in user.refusal({"gpu_count": 1, "profile": "no-runtime"})
 
 
-def test_a_pod_that_kubespawner_creates_anew_after_a_slow_answer_starts(hub, gpu):
+def test_a_pod_that_was_created_without_an_answer_keeps_its_gpu(hub, gpu):
     assert hub.user("slow").start({"gpu_count": 1})
+    assert "Found existing pod jupyter-slow" not in hub.log
+
+
+def test_a_lost_request_is_repeated_even_after_a_wait_for_the_quota(hub, cluster, gpu):
+    cluster.set_quota(**{f"requests.{GPU}": "1"})
+    holder, waiter = hub.user(), hub.user()
+    holder.start({"gpu_count": 1})
+    waiter.wait(1, gpu_count=1, profile="impatient")
+    holder.stop()
+    assert waiter.outcome() is None
+
+
+def test_a_pending_pod_outlasts_the_replacement_of_kubespawners_reflector(hub, cluster, gpu):
+    cluster.add(node("cpu"))
+    user = hub.user()
+    pod = stuck_pod(user)
+    user.hear("A machine was found")
+    hub.user("replacer").start()
+    assert user.pod["metadata"]["uid"] == pod["metadata"]["uid"]
 
 
 def test_storage_in_a_zone_without_the_gpu_fails_at_once(hub, cluster, gpu):

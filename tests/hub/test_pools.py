@@ -3,7 +3,9 @@ import pytest
 from gpu_spawner.core.selectors import required_terms
 from gpu_spawner.sandbox.autoscaler import Autoscaler, NodeGroup
 from gpu_spawner.sandbox.objects import node, nvidia_node
+from tests.support.cluster import eventually
 from tests.support.hub import running_hub
+from tests.support.nodes import GPU, t4
 
 LABELS = {"node.kubernetes.io/instance-type": "g5.xlarge"}
 CONFIG = f"""
@@ -13,6 +15,17 @@ c.GPUSpawner.gpu_config = {{
         {{"model": "L4", "per_node": 1, "node_selector": {{"pool": "misspelt"}}}},
     ],
 }}
+c.KubeSpawner.profile_list = [
+    {{"display_name": n, "slug": n, "kubespawner_override": {{"extra_resource_limits": {{"{GPU}": n}}}}}}
+    for n in "01"
+]
+
+def note_timeout(spawner, pod):
+    pod.metadata.annotations["timeout"] = str(spawner.start_timeout)
+    return pod
+
+c.KubeSpawner.modify_pod_hook = note_timeout
+c.KubeSpawner.post_stop_hook = lambda s: s.log.info("%s had %s s to stop", s.user.name, s.start_timeout)
 gpu_spawner.configure(c)
 """
 
@@ -45,6 +58,16 @@ def test_a_pool_grows_from_zero_up_to_max_nodes(autoscaler, hub):
     assert second.outcome() is None
     first.stop()
     assert third.start({"gpu_model": "a10g"})["spec"]["nodeName"] == "a10g-1"
+
+
+def test_only_a_pod_that_may_need_a_machine_has_the_longer_timeout_and_only_to_start(hub, cluster):
+    cluster.add(node("cpu"), t4())
+    hub.catch_up()
+    cpu, gpu = hub.user(), hub.user()
+    assert cpu.start({"profile": "0"})["metadata"]["annotations"]["timeout"] == "60"
+    assert int(gpu.start({"profile": "1"})["metadata"]["annotations"]["timeout"]) > 15 * 60
+    gpu.stop()
+    eventually(lambda: f"{gpu.name} had 60 s to stop" in hub.log)
 
 
 def test_a_pool_that_the_autoscaler_does_not_know_fails_at_once(autoscaler, hub):

@@ -8,6 +8,7 @@ from kubernetes_asyncio.client import V1Container, V1EnvVar, V1Pod, V1PodSpec, V
 from kubernetes_asyncio.config import kube_config
 
 from gpu_spawner import GPUSpawner
+from gpu_spawner.core.servers import Server
 from gpu_spawner.hub.manifests import to_manifest, write_back
 from gpu_spawner.hub.overrides import ReversibleOverrides
 
@@ -48,6 +49,34 @@ def test_cancelling_the_first_progress_stream_does_not_block_later_spawns():
         reflector = await asyncio.wait_for(spawner._start_watching_events(), 20)
         assert reflector.first_load_future.result() is None
         await spawner._stop_all_reflectors()
+
+    asyncio.run(check())
+
+
+def test_a_spawn_that_follows_a_cancelled_one_at_once_gives_back_what_that_held():
+    async def check():
+        spawner = GPUSpawner(_mock=True)
+        broker = spawner.gpu_runtime.broker
+        broker.count(spawner.gpu_attempt.id, Server("someone", "", 2))
+        assert broker.held_by_user(apart_from=None) == {"someone": 2}
+        await spawner.run_pre_spawn_hook()
+        assert broker.held_by_user(apart_from=None) == {}
+
+    asyncio.run(check())
+
+
+def test_a_profile_that_a_hook_applies_early_is_not_taken_for_the_sites_own_settings():
+    async def check():
+        own = {"node_selector": {"nvidia.com/gpu.product": "Tesla-T4"}}
+        spawner = GPUSpawner(
+            _mock=True,
+            node_selector={"pool": "users"},
+            profile_list=[{"display_name": "T4", "kubespawner_override": own}],
+            pre_spawn_hook=lambda spawner: spawner.load_user_options(),
+        )
+        await spawner.run_pre_spawn_hook()
+        assert spawner.node_selector.keys() == {"pool", "nvidia.com/gpu.product"}
+        assert [requirement.key for requirement in spawner.gpu_attempt.site_wide] == ["pool"]
 
     asyncio.run(check())
 
