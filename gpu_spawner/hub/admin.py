@@ -19,7 +19,7 @@ from gpu_spawner.core.wording import duration, listing
 from gpu_spawner.hub.form import STATIC_ROUTE
 from gpu_spawner.hub.history import DEFAULT_PERIOD, PERIODS, read_history
 from gpu_spawner.hub.navigation import ADMIN_ROUTE, ADMIN_SCOPES
-from gpu_spawner.hub.runtime import Runtime, runtime_for, settings_of
+from gpu_spawner.hub.runtime import Runtime, runtime_of_hub
 from gpu_spawner.hub.selector import TEMPLATES
 from gpu_spawner.store import LedgerError
 
@@ -35,7 +35,7 @@ class _AdminBase(BaseHandler):
 
     @cached_property
     def runtime(self) -> Runtime:
-        return runtime_for(settings_of(self.settings["spawner_class"], self.config))
+        return runtime_of_hub(self.settings["spawner_class"], self.config)
 
     def link(self, route: str, **query: str) -> str:
         given = urlencode({key: value for key, value in query.items() if value})

@@ -16,7 +16,7 @@ from gpu_spawner.hub.attempt import CANCEL_ROUTE
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
 from gpu_spawner.hub.handlers import GpuApiHandler
 from gpu_spawner.hub.navigation import ADMIN_ROUTE
-from gpu_spawner.hub.runtime import runtime_for, settings_of
+from gpu_spawner.hub.runtime import runtime_of_hub
 from gpu_spawner.hub.selector import STATIC_FOLDER
 from gpu_spawner.hub.usage import UsageHandler
 
@@ -27,7 +27,7 @@ class OffersHandler(GpuApiHandler):
         if isinstance(self.current_user, User):
             offers = await self.current_user.spawner.gpu_offers()
         else:
-            runtime = runtime_for(settings_of(self.settings["spawner_class"], self.config))
+            runtime = runtime_of_hub(self.settings["spawner_class"], self.config)
             offers = await runtime.offers(runtime.survey.reach, unlimited(runtime.broker.config))
         self.write(json.dumps({"offers": [offer.to_json() for offer in offers or ()]}))
 

@@ -84,6 +84,11 @@ def runtime_for(spawner: Any) -> Runtime:
     return _runtimes[loop]
 
 
+def runtime_of_hub(spawner_class: Any, config: Config) -> Runtime:
+    """Where there is no spawner to ask."""
+    return _runtimes.get(asyncio.get_running_loop()) or runtime_for(settings_of(spawner_class, config))
+
+
 def settings_of(spawner_class: Any, config: Config) -> Any:
     """A spawner that belongs to no user, and is good only for reading its configured traits."""
     settings = spawner_class.__new__(spawner_class)

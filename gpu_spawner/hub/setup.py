@@ -13,7 +13,7 @@ from traitlets.config.loader import LazyConfigValue
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.hub.navigation import add_templates
 from gpu_spawner.hub.routes import ROUTES
-from gpu_spawner.hub.runtime import checked_config, runtime_for, settings_of
+from gpu_spawner.hub.runtime import checked_config, runtime_of_hub, settings_of
 from gpu_spawner.hub.spawner import GPUSpawner
 
 
@@ -65,6 +65,6 @@ def _start_watching() -> None:
         hub.log.error("gpu-spawner is off: spawner_class was set again after gpu_spawner.configure(c).")
         return
     try:
-        runtime_for(settings_of(hub.spawner_class, hub.config))
+        runtime_of_hub(hub.spawner_class, hub.config)
     except Exception as error:
         hub.log.warning("gpu-spawner cannot connect to Kubernetes yet: %s", error)

@@ -12,7 +12,7 @@ from gpu_spawner.broker.threads import in_thread
 from gpu_spawner.core.documents import InputError
 from gpu_spawner.core.hours import KEYS, to_csv, to_json
 from gpu_spawner.hub.handlers import GpuApiHandler
-from gpu_spawner.hub.runtime import runtime_for, settings_of
+from gpu_spawner.hub.runtime import runtime_of_hub
 from gpu_spawner.store import LedgerError
 from gpu_spawner.store.period import read_period
 
@@ -27,7 +27,7 @@ class UsageHandler(GpuApiHandler):
             period = read_period(self.get_argument("since", ""), self.get_argument("until", ""), time.time())
         except InputError as error:
             raise HTTPError(400, "%s", error) from None
-        ledger = runtime_for(settings_of(self.settings["spawner_class"], self.config)).ledger
+        ledger = runtime_of_hub(self.settings["spawner_class"], self.config).ledger
         try:
             rows = await ledger.usage(by, *period, users)
         except LedgerError as error:
