@@ -1,6 +1,6 @@
 """For monitor.py: a server extension that reads nothing, and sends every viewer the same text once a second.
 
-It is the least that any monitor with samples of our size can cost.
+It is about the least that any monitor with samples of our size can cost.
 """
 
 from tornado.ioloop import PeriodicCallback
