@@ -9,6 +9,7 @@ import sys
 import tarfile
 import zipfile
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -45,9 +46,8 @@ def home(tmp_path_factory):
     return home
 
 
-def install(home, requirement, **options):
-    run(home / "venv/bin/pip", "uninstall", "--yes", "gpu-spawner", cwd=home)
-    run(home / "venv/bin/pip", "install", "--no-compile", requirement, cwd=home, **options)
+def install(home, requirement):
+    run(ROOT / "scripts/install", home / "venv", requirement, cwd=home)
 
 
 def without_node(home):
@@ -94,7 +94,8 @@ def open_panel(page):
 
 
 def test_the_wheel(home, sandbox):
-    run(sys.executable, "-m", "build", "--outdir", home / "dist", cwd=home / "source")
+    installer = "uv" if find_spec("uv") else "pip"  # as scripts/install chose
+    run(sys.executable, "-m", "build", "--installer", installer, "-o", home / "dist", cwd=home / "source")
     (wheel,) = (home / "dist").glob("*.whl")
     (sdist,) = (home / "dist").glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
@@ -111,7 +112,7 @@ def test_the_wheel(home, sandbox):
     without_extra = subprocess.run([program, "demo"], capture_output=True, text=True)
     assert (without_extra.returncode, "`demo` extra" in without_extra.stderr) == (1, True)
 
-    run(ROOT / "scripts/install", home / "venv", f"{wheel}[demo]", cwd=home)
+    install(home, f"{wheel}[demo]")
     with demo(home, signal.SIGINT) as (url, kubeconfig), chromium() as browser:
 
         def open_lab(page, name):
@@ -149,7 +150,9 @@ def test_the_wheel(home, sandbox):
 
 
 def test_a_git_url_on_a_machine_without_node(home):
-    install(home, f"gpu-spawner[demo] @ git+file://localhost{home}/source", env=without_node(home))
+    pip, url = home / "venv/bin/pip", f"git+file://localhost{home}/source"
+    run(pip, "uninstall", "--yes", "gpu-spawner", cwd=home)
+    run(pip, "install", "--no-compile", f"gpu-spawner[demo] @ {url}", cwd=home, env=without_node(home))
     assert list(home.glob("venv/share/jupyter/labextensions/gpu-spawner/static/remoteEntry.*.js"))
     with demo(home, signal.SIGKILL) as (url, _), chromium() as browser:
         page = log_in(browser, f"{url}/hub", "someone")

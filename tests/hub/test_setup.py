@@ -1,11 +1,15 @@
 """Turning it on, and running with less than everything."""
 
+import re
 import signal
 from pathlib import Path
 
 import pytest
 import yaml
+from traitlets.config import Config
 
+import gpu_spawner
+from gpu_spawner.hub.setup import BadConfiguration
 from gpu_spawner.sandbox import SandboxError
 from gpu_spawner.sandbox.objects import node, rule
 from tests.support.cluster import eventually
@@ -86,12 +90,17 @@ def test_spawner_class_alone_with_a_bad_configuration_still_starts_cpu_servers(s
         ("c.JupyterHub.spawner_class = 'simple'", "needs a KubeSpawner"),
     ],
 )
-def test_a_bad_configuration_stops_the_hub(sandbox, config, problem):
-    hub = new_hub(sandbox, f"{config}\n{CONFIGURE}")
+def test_a_bad_configuration_is_named(config, problem):
+    with pytest.raises(BadConfiguration, match=re.escape(problem)):
+        exec(f"{config}\n{CONFIGURE}", {"c": Config(), "gpu_spawner": gpu_spawner})
+
+
+def test_a_bad_configuration_stops_the_hub(sandbox):
+    hub = new_hub(sandbox, f"c.GPUSpawner.gpu_config = 'missing.yaml'\n{CONFIGURE}")
     with pytest.raises(SandboxError, match="exited with status 1") as failure:
         hub.start()
     hub.stop()
-    assert problem in str(failure.value)
+    assert "missing.yaml: No such file" in str(failure.value)
     assert "Traceback" not in str(failure.value)
 
 
