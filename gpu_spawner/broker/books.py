@@ -17,7 +17,8 @@ class Books:
         self.is_due = asyncio.Event()
         """Set when a change should not wait for the next routine write."""
         self.dropped = 0
-        self._week = 0.0
+        self.week = 0.0
+        """The start of the week for which the written hours are known."""
         self._written_hours: Mapping[str, float] = {}
 
     def begin(self, record: Record) -> None:
@@ -54,12 +55,12 @@ class Books:
         for record in written:
             if self.ended.get(record.claim_id) is record:
                 del self.ended[record.claim_id]
-        self._week, self._written_hours = week, hours
+        self.week, self._written_hours = week, hours
 
     def hours_this_week(self, user: str, now: float) -> float:
         week = week_start(now)
         own = [record for record in (*self.open.values(), *self.ended.values()) if record.user == user]
-        written = self._written_hours.get(user, 0) if week == self._week else 0
+        written = self._written_hours.get(user, 0) if week == self.week else 0
         return written + sum(record.hours(week, now) for record in own)
 
 

@@ -108,7 +108,8 @@ class Writer:
     async def _write(self) -> None:
         current, week = self._recorder.current(), week_start(time.time())
         await in_thread(partial(self._store.write, current))
-        self._books.settle(current, week, await in_thread(partial(self._store.ended_hours, week)))
+        if week != self._books.week or not all(record.is_open for record in current):
+            self._books.settle(current, week, await in_thread(partial(self._store.ended_hours, week)))
 
     async def _write_last(self) -> None:
         current = self._recorder.current()

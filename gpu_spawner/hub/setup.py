@@ -1,6 +1,7 @@
 """`gpu_spawner.configure(c)`."""
 
 import asyncio
+import gc
 from contextlib import suppress
 from typing import Any
 
@@ -64,6 +65,9 @@ def _start_watching() -> None:
     if not issubclass(hub.spawner_class, GPUSpawner):
         hub.log.error("gpu-spawner is off: spawner_class was set again after gpu_spawner.configure(c).")
         return
+    # Listing a cluster sets off full garbage collections, and each would hold the event loop for a fifth
+    # of a second to walk what the hub's imports made. That stays for good, so take it out of them.
+    gc.freeze()
     try:
         runtime_of_hub(hub.spawner_class, hub.config)
     except Exception as error:

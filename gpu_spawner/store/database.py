@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from sqlalchemy import Connection, Engine, func, select, true, update
@@ -30,7 +30,7 @@ class Store:
         with self._transaction(is_write=True) as connection:
             connection.execute(update(records).where(_IS_OPEN).values(is_open=False))
             if current:
-                connection.execute(_upsert(connection), list(map(_to_row, current)))
+                connection.execute(_upsert(connection.dialect.name), list(map(_to_row, current)))
 
     def read(self, only_open: bool = False) -> list[Record]:
         query = select(records).order_by(records.c.started_at)
@@ -76,10 +76,11 @@ class Store:
             raise LedgerError(f"The ledger at {self.name} cannot be used: {cause.rstrip('.')}.") from None
 
 
-def _upsert(connection: Connection) -> Any:
+@cache
+def _upsert(dialect: str) -> Any:
     """A record only ever grows, so a hub that knows less of it than the database cannot shrink it."""
     insert: Any = sqlite.insert(records)
-    if connection.dialect.name == "postgresql":
+    if dialect == "postgresql":
         # Only with RETURNING does SQLAlchemy send many rows in one round trip.
         insert = postgresql.insert(records).returning(records.c.claim_id)
     old, new = records.c, insert.excluded
