@@ -62,6 +62,9 @@ class Broker:
         self._claims: dict[str, Demand] = {}
         self._unplaced: dict[str, Demand] = {}
         self._landing: dict[str, tuple[object, float]] = {}
+        self._leaving: dict[str, float] = {}
+        """Claims that have been released, and until when their pods' end is worth waiting for."""
+        self._watched_claims: Counter[str] = Counter()
         self._priorities_seen: dict[str, Priority] = {}
 
         core = apis("CoreV1Api")
@@ -173,14 +176,16 @@ class Broker:
                     await informer.has_tried.wait()
 
     async def turn(self, shape: object) -> None:
-        """Give claims of another shape a moment to reach their nodes.
+        """Give claims of another shape a moment to reach their nodes, and stopped servers to leave them.
 
         Where a claim will land is a guess. Among equal requests a wrong guess changes no verdict. Among
-        unequal ones it can: a 1-GPU pod may land on the only node that had 2 GPUs free.
+        unequal ones it can: a 1-GPU pod may land on the only node that had 2 GPUs free. And KubeSpawner's
+        watch may show a pod's end before ours does, which a user who starts again at once would meet.
         """
         deadline = time.monotonic() + TURN_SECONDS
         while (now := time.monotonic()) < deadline and self._pods.is_live:
-            if all(other == shape or now > until for other, until in self._landing.values()):
+            have_landed = all(other == shape or now > until for other, until in self._landing.values())
+            if have_landed and all(now > until for until in self._leaving.values()):
                 return
             await asyncio.sleep(0.02)
 
@@ -199,6 +204,18 @@ class Broker:
         self.slow.discard(claim_id)
         self._claims.pop(claim_id, None)
         self._landing.pop(claim_id, None)
+        if claim_id in self._watched_claims:
+            self._leaving[claim_id] = time.monotonic() + LANDING_SECONDS
+
+    def _follow_claim(self, old: Pod | Server | None, new: Pod | Server | None) -> None:
+        """Each of the two watches of pods counts for one."""
+        if new and new.claim_id:
+            self._watched_claims[new.claim_id] += 1
+        if old and old.claim_id:
+            self._watched_claims[old.claim_id] -= 1
+            if not self._watched_claims[old.claim_id]:
+                del self._watched_claims[old.claim_id]
+                self._leaving.pop(old.claim_id, None)
 
     def _note_change(self) -> None:
         self.changed.set_result(None)
@@ -206,6 +223,7 @@ class Broker:
 
     def _server_changed(self, key: str, old: Server | None, new: Server | None) -> None:
         self._note_change()
+        self._follow_claim(old, new)
         for listener in self.server_listeners:
             listener(key, new)
         if old and self.servers.get((old.user, old.name)) is old:
@@ -227,6 +245,7 @@ class Broker:
     def _pod_changed(self, key: str, old: Pod | None, new: Pod | None) -> None:
         self._note_change()
         self._last_snapshot = None  # its `usage` is the same object, and would compare equal
+        self._follow_claim(old, new)
         self._unplaced.pop(key, None)
         if old:
             self._usage.remove(old)

@@ -163,3 +163,22 @@ def test_a_paged_list_is_whole_and_an_expired_watch_lists_again(cluster, monkeyp
     asyncio.run(check())
     assert caplog.text.count("leaves out e,") == 2  # once in each list
     assert "cannot read things" not in caplog.text
+
+
+def test_a_request_waits_for_the_watch_to_show_that_a_stopped_servers_pod_is_gone(cluster, monkeypatch):
+    monkeypatch.setattr(broker_module, "TURN_SECONDS", 60)
+    monkeypatch.setattr(broker_module, "LANDING_SECONDS", 60)
+
+    async def check():
+        pod = job("t4", {GPU: 1})
+        pod["metadata"]["annotations"] = {"gpu-spawner/claim": "stopped"}
+        cluster.add(t4(), pod)
+        async with connected(cluster) as apis:
+            broker = Broker(GpuConfig(), apis, "jupyterhub", LOG)
+            await until(lambda: free(broker) == [0])
+            cluster.api.delete(path_of(pod))  # with no `await`, so the watch cannot have heard of it
+            broker.release("stopped")
+            await broker.turn("any")
+            assert free(broker) == [1]
+
+    asyncio.run(check())

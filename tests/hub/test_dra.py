@@ -108,6 +108,7 @@ def test_no_claim_outlives_a_cancel_or_a_pod_that_goes_while_the_hub_is_down(hub
     user.hear("A machine was found")
     user.stop()
     eventually(lambda: claims(cluster) == [])
+    hub.expect_free(ALL_FREE)
 
     user.start({"gpu_model": "h100"})
     hub.hub.process.signal(signal.SIGKILL)

@@ -57,6 +57,7 @@ def test_a_pool_grows_from_zero_up_to_max_nodes(autoscaler, hub):
     assert third.refusal({"gpu_model": "a10g"}).startswith("All 2 A10G GPUs are in use.")
     assert second.outcome() is None
     first.stop()
+    hub.expect_free({"A10G": 1, "L4": 1})
     assert third.start({"gpu_model": "a10g"})["spec"]["nodeName"] == "a10g-1"
 
 
