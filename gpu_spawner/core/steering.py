@@ -56,7 +56,7 @@ def tolerations_for(
             elif hardware.is_gpu_taint(taint.key, taint.value, config.resources) or (
                 is_pools_taint(taint, spot.node, config) and not config.reservation_of(taint)
             ):
-                seen.add(Toleration(taint.key, taint.value, taint.effect))
+                seen.add(Toleration.of(taint))
     reserved = (each.toleration for each in config.reservations if each.name in allowance.reservations)
     usual = hardware.usual_toleration(resource)
     return tuple(dict.fromkeys((usual, *sorted(seen, key=str), *config.tolerations, *reserved)))

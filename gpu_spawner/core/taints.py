@@ -88,6 +88,11 @@ class Toleration:
             manifest["effect"] = self.effect
         return manifest
 
+    @classmethod
+    def of(cls, taint: Taint) -> "Toleration":
+        """For just this taint."""
+        return cls(taint.key, taint.value, taint.effect)
+
     def as_taint(self) -> Taint:
         return Taint(self.key, self.value or "", self.effect or "NoSchedule")
 

@@ -37,7 +37,7 @@ def withdraw(
     spec["tolerations"] = [item for item in own if Toleration.from_manifest(item) not in dropped]
     taints = {taint for node in nodes or () for taint in node.taints if not taint.is_lifecycle}
     narrowed = (
-        Toleration(taint.key, taint.value, taint.effect)
+        Toleration.of(taint)
         for taint in sorted(taints, key=str)
         if any(toleration.tolerates(taint) for toleration in dropped)
     )

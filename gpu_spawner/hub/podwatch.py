@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,11 +10,10 @@ from kubernetes_asyncio.client import ApiException
 
 from gpu_spawner.core.grant import CLAIM_ANNOTATION
 from gpu_spawner.core.pending import Explanation, explain, explain_status, hopeless
+from gpu_spawner.core.tree import Object, get
 from gpu_spawner.core.verdicts import Refusal
 from gpu_spawner.core.wording import duration
 from gpu_spawner.hub.attempt import CANCELLED, POLL_SECONDS, Attempt
-
-Object = Mapping[str, Any]
 
 
 class PodWatch:
@@ -59,8 +57,7 @@ class PodWatch:
         """Not an earlier one of the same name."""
         spawner = self._spawner
         pod: Object | None = spawner.pod_reflector.pods.get(f"{spawner.namespace}/{spawner.pod_name}")
-        is_own = pod and (pod["metadata"].get("annotations") or {}).get(CLAIM_ANNOTATION) == self._attempt.id
-        return pod if is_own else None
+        return pod if get(pod, "metadata", "annotations", CLAIM_ANNOTATION) == self._attempt.id else None
 
     def _events_of(self, pod: Object) -> list[Object]:
         reflector, uid = self._spawner.event_reflector, pod["metadata"]["uid"]

@@ -95,7 +95,7 @@ def _cpu_homes(survey: Survey) -> list[Host]:
     hosts, config = known(survey.hosts), survey.config
     tolerations = list(survey.site.tolerations)
     if config.keep_cpu_tolerations:  # the key says that the site's pods have them
-        own = {_toleration_of(taint) for host in hosts for taint in host.node.taints}
+        own = {Toleration.of(taint) for host in hosts for taint in host.node.taints}
         tolerations += [each for each in own if _is_for_gpu_pods(each, config)]
     draft = {"spec": {"containers": [], "tolerations": [each.to_manifest() for each in tolerations]}}
     placed = read_demand(place_on_cpu(draft, config, [host.node for host in hosts])["spec"])
@@ -118,7 +118,7 @@ def gpu_tolerations(survey: Survey) -> Iterator[Finding]:
         node.name
         for node in survey.gpu_nodes
         for taint in node.taints
-        if taint.repels and _is_for_gpu_pods(_toleration_of(taint), config)
+        if taint.repels and _is_for_gpu_pods(Toleration.of(taint), config)
     }
     for pod in known(survey.pods):
         if pod.may_use_gpu(config.resources) or _belongs_on_every_node(pod):
@@ -152,10 +152,6 @@ def _belongs_on_every_node(pod: Tenant) -> bool:
         or pod.demand.priority_class.startswith("system-")
         or pod.labels.get("component") == "user-placeholder"
     )
-
-
-def _toleration_of(taint: Taint) -> Toleration:
-    return Toleration(taint.key, taint.value, taint.effect)
 
 
 def _is_for_gpu_pods(toleration: Toleration, config: GpuConfig) -> bool:
