@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_spawner.admission.wording import gpus
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.gpus.discovery import Mode
+from gpu_spawner.gpus.discovery import Gpu, Mode
 from gpu_spawner.gpus.names import select_models
 
 
@@ -30,6 +30,23 @@ class Allowance:
     hours_used: float = 0
     """The GPU-hours used this week, including those of running servers."""
     knows_all_hours: bool = True
+    max_duration: float | None = None
+    default_duration: float | None = None
+    groups: frozenset[str] = frozenset()
+    """All of the user's groups."""
+    account: str | None = None
+    """The group that pays. These limits leave out the rules of the user's other accounts."""
+    budget_per_month: float | None = None
+    accounts: tuple["Allowance", ...] = ()
+    """The allowance under each of the user's accounts, in the order of `accounts`."""
+    kinds: frozenset[Gpu] | None = None
+    """Under a booking, the kinds of GPU that were booked."""
+    borrows: frozenset[str] = frozenset()
+    """The reservations from which the user has agreed to borrow."""
+
+    def choices(self, account: str | None) -> tuple["Allowance", ...]:
+        """The allowances that a request could come under. It is empty if the account is not the user's."""
+        return tuple(each for each in self.accounts or (self,) if account in (None, each.account))
 
     @property
     def most(self) -> int | None:
@@ -127,7 +144,7 @@ def allowance_of(user: str, groups: Collection[str], config: GpuConfig) -> Allow
         # JupyterHub turns user names into lower case, and leaves group names as they are.
         if is_everyones or shared or user.casefold() in map(str.casefold, rule.users or ()):
             values |= rule.model_dump(
-                include={"max_gpus", "models", "modes", "default_gpus", "gpu_hours_per_week"},
+                exclude={"groups", "users", "group_max_gpus"},
                 exclude_none=True,
             )
             if rule.group_max_gpus is not None:
@@ -136,4 +153,4 @@ def allowance_of(user: str, groups: Collection[str], config: GpuConfig) -> Allow
         del values["models"]
     reserved = frozenset(each.name for each in config.reservations if not set(each.groups).isdisjoint(groups))
     queue = config.pod.scheduler.queue_of(groups) if config.pod.scheduler else None
-    return Allowance(**values, group_caps=caps, reservations=reserved, queue=queue)
+    return Allowance(**values, group_caps=caps, reservations=reserved, queue=queue, groups=frozenset(groups))

@@ -3,11 +3,13 @@
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, Literal
 
 from gpu_spawner.admission.wording import Message, worded
+from gpu_spawner.config.fields import parse_duration
 from gpu_spawner.config.schema import nearest
 from gpu_spawner.gpus.discovery import MODES, Mode
 
@@ -29,6 +31,27 @@ def _malformed(key: str, problem: str) -> MalformedRequest:
 
 
 @dataclass(frozen=True, slots=True)
+class Terms:
+    """On what terms GPUs are asked for. They apply to a profile's own GPUs too."""
+
+    duration: float | None = None
+    """In seconds."""
+    borrow: bool = False
+    account: str | None = None
+
+    def to_options(self) -> dict[str, Any]:
+        length = self.duration and duration_option(self.duration)
+        options = {"gpu_duration": length, "gpu_borrow": self.borrow, "gpu_account": self.account}
+        return {key: value for key, value in options.items() if value}
+
+
+def duration_option(seconds: float) -> str:
+    """A duration as `gpu_duration` takes it, such as `90m`."""
+    unit, size = next((each for each in (("h", 3600), ("m", 60)) if not seconds % each[1]), ("s", 1))
+    return f"{seconds / size:.10g}{unit}"
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     count: int = 0
     model: str | None = None
@@ -37,12 +60,14 @@ class Request:
     min_memory_gb: float | None = None
     wait: bool | Literal["background"] = False
     """`background` starts the server without a GPU, and waits in line while it runs."""
+    terms: Terms = field(default=Terms(), compare=False)
+    """They are left out of comparisons, so that requests for the same GPUs share their cached results."""
 
     def to_options(self) -> dict[str, Any]:
         """The request as saved in `user_options`. With a count of 0, `gpu_wait` is for a profile's GPU."""
-        return {"gpu_count": self.count} | {
-            key: value for key in _READERS if (value := getattr(self, key.removeprefix("gpu_")))
-        }
+        keys = (key for key in _READERS if key not in _TERMS)
+        given = {key: value for key in keys if (value := getattr(self, key.removeprefix("gpu_")))}
+        return {"gpu_count": self.count} | given | self.terms.to_options()
 
 
 def has_gpu_prefix(key: object) -> bool:
@@ -91,17 +116,35 @@ def _profile(key: str, value: object) -> str:
     return _text(key, value).lower().replace("+", ".")  # Kubernetes spells 1g.10gb+me with a dot
 
 
-def _wait(key: str, value: object) -> bool | str:
+def _flag(key: str, value: object, valid: str = "true or false") -> bool:
     word = str(value).lower() if isinstance(value, str | int) else ""
-    if word not in ("background", "true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise _malformed(key, f"must be true, false or background, not {_show(value)}.")
-    return word if word == "background" else word in ("true", "yes", "on", "1")
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise _malformed(key, f"must be {valid}, not {_show(value)}.")
+    return word in ("true", "yes", "on", "1")
+
+
+def _wait(key: str, value: object) -> bool | str:
+    if isinstance(value, str) and value.lower() == "background":
+        return "background"
+    return _flag(key, value, "true, false or background")
+
+
+def _duration(key: str, value: object) -> float:
+    with suppress(ValueError):
+        if isinstance(value, str) and (seconds := parse_duration(value)) >= 1:
+            return round(seconds)
+    raise _malformed(key, f"must be a time from 1s to 366d, such as 90m or 4h, not {_show(value)}.")
 
 
 def _show(value: object) -> str:
     return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else quote(value)
 
 
+_TERMS: dict[str, Callable[[str, object], Any]] = {
+    "gpu_duration": _duration,
+    "gpu_borrow": _flag,
+    "gpu_account": _text,
+}
 _READERS: dict[str, Callable[[str, object], Any]] = {
     "gpu_count": _count,
     "gpu_model": _text,
@@ -109,6 +152,7 @@ _READERS: dict[str, Callable[[str, object], Any]] = {
     "gpu_mig_profile": _profile,
     "gpu_min_memory_gb": lambda key, value: _number(key, value) or None,
     "gpu_wait": _wait,
+    **_TERMS,
 }
 REQUEST_KEYS = frozenset(_READERS)
 
@@ -142,16 +186,18 @@ def parse_request(options: Mapping[str, object]) -> Request:
         if value is not None and value != "":
             values[key.removeprefix("gpu_")] = _READERS[key](key, value)
 
+    names = (key.removeprefix("gpu_") for key in _TERMS)
+    terms = Terms(**{name: values.pop(name) for name in names if name in values})
     count = values.setdefault("count", 1 if values.keys() - {"wait"} else 0)
     if not count:
-        return Request(wait=values.get("wait", False))
+        return Request(wait=values.get("wait", False), terms=terms)
     if "mig_profile" in values and values.setdefault("mode", "mig") != "mig":
         raise MalformedRequest(Message("{gpu_mig_profile} goes with {gpu_mode} mig, not {mode}.", values))
     if count > 1 and values.get("mode") == "shared":
         raise _malformed("gpu_count", "is at most 1 for a shared GPU: a second share adds no speed.")
     if count > 1 and values.get("mode") == "mig":
         raise _malformed("gpu_count", "is at most 1 for a MIG slice: choose a larger slice instead.")
-    return Request(**values)
+    return Request(**values, terms=terms)
 
 
 def parse_form(fields: Mapping[str, list[str]]) -> Request:

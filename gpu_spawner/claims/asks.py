@@ -1,7 +1,7 @@
 """What a claim asks for, as data from which it can be judged again at any time, even after a restart."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from gpu_spawner.admission.grant import Grant
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.own_gpus import adopt, awaited_by
 from gpu_spawner.admission.placement import without_conflicts
-from gpu_spawner.admission.request import Request
+from gpu_spawner.admission.request import Request, Terms
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.snapshot import Snapshot, Want
@@ -51,6 +51,10 @@ class ChosenGpus:
 
     request: Request
     drafts: tuple[Draft, ...]
+
+    @property
+    def terms(self) -> Terms:
+        return self.request.terms
 
     def want(self, snapshot: Snapshot, config: GpuConfig, allowance: Allowance) -> Want:
         return awaits(self.request, self._demands(snapshot, config), snapshot, config, allowance)
@@ -101,6 +105,7 @@ class OwnGpus:
     demand: Demand
     is_queued: bool = False
     is_fully_known: bool = False
+    terms: Terms = field(default=Terms(), compare=False)
 
     def want(self, snapshot: Snapshot, config: GpuConfig, allowance: Allowance) -> Want:
         return awaited_by(self.resource, self.demand, snapshot, config, allowance)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import Ask, Granted
+from gpu_spawner.cluster.lease import Lease
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.room import Place
 from gpu_spawner.cluster.servers import Server
@@ -69,6 +70,12 @@ class Claim:
     quota: str | None = None
     """Set while it has its GPUs, and waits only for this quota."""
     granted: Granted | None = None
+    lease: Lease | None = None
+    """It is set with the grant."""
+    account: str | None = None
+    """The account that pays. It is chosen when the claim arrives."""
+    groups: frozenset[str] = frozenset()
+    """Its user's groups when it was granted."""
     is_slow: bool = False
     """Whether its pod may be without a node for longer than the site's `start_timeout`."""
     demand: Demand | None = None
@@ -130,6 +137,9 @@ def with_pod(claim: Claim | None, pod: Server) -> Claim:
         demand=pod.demand,
         node=pod.node or claim.node,
         pod=pod,
+        lease=pod.lease,
+        account=pod.lease.account if pod.lease else None,
+        groups=claim.groups or frozenset(pod.groups),
     )
 
 

@@ -17,6 +17,7 @@ from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import Snapshot
 from gpu_spawner.cluster.users import DELETED
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.kube.cluster import WatchedCluster
 
 TICK_SECONDS = 1
@@ -35,7 +36,7 @@ class Controller:
         self, cluster: WatchedCluster, allowances: Callable[[], rules.Allowances], log: logging.Logger
     ) -> None:
         """`allowances` is called once for each step."""
-        self.cluster, self.config = cluster, cluster.config
+        self.cluster = cluster
         self.listeners: list[Listener] = []
         self.quota_met_at = float("-inf")
         self._allowances, self._log = allowances, log
@@ -47,6 +48,10 @@ class Controller:
         cluster.server_listeners.append(self._pod_changed)
         cluster.roster.listeners.append(self._follow_users)
         self._task = asyncio.create_task(self._keep_stepping())
+
+    @property
+    def config(self) -> GpuConfig:
+        return self.cluster.config
 
     @property
     def claims(self) -> Claims:

@@ -11,8 +11,10 @@ from gpu_spawner.cluster.annotations import (
     CLAIM_ANNOTATION,
     GRANT_ANNOTATION,
     GROUPS_ANNOTATION,
+    LEASE_ANNOTATION,
     USER_ANNOTATION,
 )
+from gpu_spawner.cluster.lease import Lease
 from gpu_spawner.cluster.pods import Demand, read_demand
 from gpu_spawner.cluster.unmanaged import count_all_gpus, may_use_unmanaged_gpu, unmanaged_gpus
 from gpu_spawner.gpus import hardware
@@ -85,6 +87,7 @@ class _Facts(BaseModel):
 
 
 _GRANT, _GROUPS = TypeAdapter(_Facts), TypeAdapter(tuple[str, ...])
+LEASE = TypeAdapter(Lease)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +114,7 @@ class Server:
     pod_name: str = ""
     hub_url: str | None = None
     """Tells this hub's pods from those of another hub in the same namespace."""
+    lease: Lease | None = None
 
 
 def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) -> Server | None:
@@ -140,6 +144,7 @@ def read_server(manifest: Mapping[str, Any], site_resources: Collection[str]) ->
         namespace=pod.namespace,
         pod_name=pod.name,
         hub_url=hub_url_of(manifest),
+        lease=_read(LEASE, annotations.get(LEASE_ANNOTATION)),
     )
 
 

@@ -57,7 +57,7 @@ def _size(value: object) -> str:
     return str(value).strip()
 
 
-def _duration(value: object) -> float:
+def parse_duration(value: object) -> float:
     text = str(value)[:100].strip().lower()
     if not re.fullmatch(f"({_DURATION_PART})+", text):
         raise ValueError(f"{text!r} is not a duration: write it as 40s, 15m or 2h")
@@ -131,7 +131,7 @@ OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int
 Count = Annotated[int, Field(ge=0, le=10_000), BeforeValidator(_not_a_flag)]
 Duration = Annotated[
     float,
-    BeforeValidator(_duration),
+    BeforeValidator(parse_duration),
     WithJsonSchema({"type": "string", "pattern": f"^(?i:{_DURATION_PART})+$"}),
 ]
 """A duration such as `15m`, converted to seconds."""
@@ -139,6 +139,7 @@ Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]
 LabelValue = Annotated[str, BeforeValidator(_label_value)]
 LedgerUrl = Annotated[str, AfterValidator(_ledger_url)]
+Money = Annotated[float, Field(ge=0, le=10**12), BeforeValidator(_not_a_flag)]
 ModeName = Annotated[Mode, Word]
 ModelName = Annotated[str, Field(max_length=100), BeforeValidator(_model_name)]
 Name = Annotated[str, Field(min_length=1, max_length=255), BeforeValidator(_name)]

@@ -14,6 +14,7 @@ from gpu_spawner.config.fields import (
     LabelValue,
     ModelName,
     ModeName,
+    Money,
     Name,
     OneOrMany,
     ResourceName,
@@ -65,14 +66,24 @@ class Limit(Section):
     gpu_hours_per_week: Hours | None = Field(
         None,
         description="The GPU-hours that each user may use in a week, counted from Monday 00:00 UTC. Once "
-        "they are used up, the user cannot start another GPU server. A shared GPU or a MIG "
-        "slice counts as its fraction of a card.",
+        "they are used up, the user's GPU servers are stopped. A shared GPU or a MIG slice counts as its "
+        "fraction of a card.",
+    )
+    max_duration: Duration | None = Field(
+        None, description="The longest that a user may ask to hold GPUs for, at a start or an extension."
+    )
+    default_duration: Duration | None = Field(
+        None,
+        description="How long a server holds its GPUs if its user does not say. The default is "
+        "`max_duration`.",
     )
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
         if self.max_gpus is not None and (self.default_gpus or 0) > self.max_gpus:
             raise ValueError("default_gpus is more than max_gpus")
+        if self.max_duration is not None and (self.default_duration or 0) > self.max_duration:
+            raise ValueError("default_duration is more than max_duration")
         if self.group_max_gpus is not None and self.users is not None and self.groups is None:
             raise ValueError("group_max_gpus needs groups")
         return self
@@ -88,10 +99,32 @@ class Reservation(Section):
     taint: TaintText | None = Field(
         None, description="The taint on the reserved nodes. The default is `reserved=NAME:NoSchedule`."
     )
+    node_selector: dict[LabelKey, LabelValue] | None = Field(
+        None,
+        min_length=1,
+        description="Reserves the nodes that have these labels, with no taint. That binds only this hub's "
+        "users.",
+    )
+    lend: bool = Field(
+        False,
+        description="Lets other users borrow idle GPUs of these nodes. Their servers are stopped when an "
+        "owner needs the GPUs.",
+    )
 
     @cached_property
     def toleration(self) -> Toleration:
         return Toleration.parse(self.taint or f"reserved={self.name}:NoSchedule")
+
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        return self.node_selector is not None and self.node_selector.items() <= labels.items()
+
+
+class Account(Section):
+    budget_per_month: Money | None = Field(
+        None,
+        description="What the account's servers may cost in a calendar month, counted in UTC. Once it is "
+        "spent, they are stopped.",
+    )
 
 
 class Pool(Section):

@@ -1,7 +1,7 @@
 """Reads the request in a spawn's options, among the site's own keys, which may start with `gpu_` too."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jupyterhub.apihandlers.base import APIHandler
@@ -50,7 +50,7 @@ async def read_options(spawner: OptionsReader) -> Asked:
     request = parse_request(options)
     has_count = str(options.get("gpu_count", "")).strip() not in ("", "None")
     if request.wait and not (request.count or has_count or await spawner.gets_own_gpu()):
-        request = Request(1, wait=request.wait)
+        request = replace(request, count=1)
     return Asked(request, has_count and not request.count and not saved.get("profile"))
 
 

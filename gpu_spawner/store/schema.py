@@ -68,6 +68,8 @@ claims = Table(
     Column("deadline", Double),
     Column("held_until", Double),
     Column("is_change", Boolean, nullable=False),
+    Column("starts_by", Double),
+    Column("starts_on", Text),
 )
 
 

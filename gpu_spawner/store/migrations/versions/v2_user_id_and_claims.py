@@ -25,6 +25,8 @@ def upgrade() -> None:
         Column("deadline", Double),
         Column("held_until", Double),
         Column("is_change", Boolean, nullable=False),
+        Column("starts_by", Double),
+        Column("starts_on", Text),
         mysql_collate="utf8mb4_bin",
         mariadb_collate="utf8mb4_bin",
     )

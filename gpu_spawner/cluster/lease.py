@@ -1,0 +1,28 @@
+"""The terms on which a server got its GPUs. They are on its pod, so a later limit leaves them alone.
+
+Running pods keep a lease as JSON, so a key may be added but never renamed or removed.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class End(NamedTuple):
+    """When a server will be stopped, in seconds since 1970. hub/stop_reasons.py has the reasons."""
+
+    at: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    seconds: float | None = None
+    """How long the server may run once it is ready."""
+    latest_end: End | None = None
+    """When a booking or a waiter needs the GPUs, however long the server takes to start."""
+    booked_until: float | None = None
+    """The end of the booking that it started under. Until then, no limit on hours or money stops it."""
+    is_borrowed: bool = False
+    account: str | None = None
+    gpu_hours_per_week: float | None = None
+    budget_per_month: float | None = None
