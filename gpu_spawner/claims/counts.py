@@ -1,8 +1,9 @@
 """What follows from the claims: the room that they take, and the GPUs that count against limits."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.claims.claim import Claim, ServerKey
@@ -64,35 +65,70 @@ def lingering(claims: Iterable[Claim]) -> int:
     )
 
 
+_ByAccount = Mapping[str | None, int]
+"""The GPUs of one server's claims, by who pays. A change of GPU may name another account."""
+
+
+class _Cap(NamedTuple):
+    group: str
+    pays: bool
+    members: Container[str]
+
+    def gpus_of(self, user: str, server: _ByAccount) -> int:
+        """A server that names no account started before its groups paid, and counts for all of them."""
+        if user in self.members:
+            return _size(server, self.group if self.pays else None)
+        return server.get(self.group, 0) if self.pays else 0
+
+
+def _size(server: _ByAccount, payer: str | None) -> int:
+    """A server counts once, by its largest claim, since one replaces the other."""
+    return max(server.get(None, 0), server.get(payer, 0)) if payer else max(server.values(), default=0)
+
+
 class Held:
     """The GPUs that count against users' limits."""
 
     def __init__(self, claims: Iterable[Claim]) -> None:
-        self._by_server: dict[ServerKey, int] = {}
-        self._by_user: Counter[str] = Counter()
-        self._by_group: dict[str, tuple[Container[str], int]] = {}
+        self._by_user: defaultdict[str, dict[str, _ByAccount]] = defaultdict(dict)
+        self._caps: dict[str, _Cap] = {}
+        self._by_group: dict[str, int] = {}
         for claim in claims:
             self.add(claim)
 
     def add(self, claim: Claim) -> None:
-        """A server counts once, by its largest claim, since one replaces the other."""
         if claim.state in ("stopping", "ended"):
             return
-        more = max(0, claim.gpus - self._by_server.get(claim.key, 0))
-        self._by_server[claim.key] = self._by_server.get(claim.key, 0) + more
-        self._by_user[claim.user] += more
-        for group, (members, held) in self._by_group.items():
-            if claim.user in members:
-                self._by_group[group] = members, held + more
+        servers = self._by_user[claim.user]
+        before = servers.get(claim.server, {})
+        after = servers[claim.server] = {
+            **before,
+            claim.account: max(claim.gpus, before.get(claim.account, 0)),
+        }
+        for group, cap in self._caps.items():
+            self._by_group[group] += cap.gpus_of(claim.user, after) - cap.gpus_of(claim.user, before)
 
     def against(self, allowance: Allowance, user: str, apart_from: str | None) -> Allowance:
         """Returns the user's allowance with what is held, apart from the server that has this name."""
-        own = 0 if apart_from is None else self._by_server.get((user, apart_from), 0)
-        for group, members in allowance.members.items():
-            if group not in self._by_group:
-                self._by_group[group] = (
-                    members,
-                    sum(n for name, n in self._by_user.items() if name in members),
-                )
-        by_group = {group: self._by_group[group][1] - own for group in allowance.members}
-        return replace(allowance, held=self._by_user[user] - own, group_held=by_group)
+        servers, payer = self._by_user[user], allowance.payer_for("max_gpus")
+        own = {} if apart_from is None else servers.get(apart_from, {})
+        caps = (self._cap_of(group, allowance) for group in allowance.group_caps)
+        return replace(
+            allowance,
+            held=sum(_size(server, payer) for name, server in servers.items() if name != apart_from),
+            group_held={cap.group: self._by_group[cap.group] - cap.gpus_of(user, own) for cap in caps},
+            accounts=tuple(self.against(each, user, apart_from) for each in allowance.accounts),
+        )
+
+    def _cap_of(self, group: str, allowance: Allowance) -> _Cap:
+        if group not in self._caps:
+            cap = self._caps[group] = _Cap(
+                group, group == allowance.account, allowance.members.get(group, ())
+            )
+            self._by_group[group] = sum(
+                cap.gpus_of(user, server)
+                for user, servers in self._by_user.items()
+                if cap.pays or user in cap.members
+                for server in servers.values()
+            )
+        return self._caps[group]

@@ -1,6 +1,7 @@
-"""Users' limits, by the groups that they are in now and the hours that they have used."""
+"""Users' limits, by the groups that they are in now and the hours and money that they have used."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,9 +9,12 @@ from typing import Any
 from jupyterhub import orm
 
 from gpu_spawner.admission.limits import ANYONE, Allowance, allowance_of
+from gpu_spawner.claims.claim import Claim
+from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.users import Roster
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.usage.ledger import Ledger
+from gpu_spawner.usage.meters import Meters, end_of_use
 
 
 class Users:
@@ -32,7 +36,7 @@ class Users:
 
 
 class Allowances:
-    """It reads each group and the week's hours only once, so make a new one for each decision."""
+    """It reads each group, and the hours and costs, only once. So make a new one for each decision."""
 
     def __init__(self, config: GpuConfig, ledger: Ledger, find_user: Callable[[str], Any]) -> None:
         self._config, self._ledger, self._find_user = config, ledger, find_user
@@ -40,20 +44,51 @@ class Allowances:
 
     def __call__(self, name: str) -> Allowance:
         config = self._config
-        if not (config.limits or config.reservations or config.pod.scheduler):
+        if not (config.limits or config.reservations or config.accounts or config.pod.scheduler):
             return ANYONE
-        user = self._find_user(name)
-        groups = {group.name: group for group in user.groups} if user else {}
+        groups = self._groups_of(name)
         allowance = allowance_of(name, groups, config)
+        choices = tuple(self._with_use(each, name, groups) for each in allowance.choices(None))
+        return replace(choices[0], accounts=choices) if allowance.accounts else choices[0]
+
+    def ends(self, claims: Iterable[Claim], now: float) -> dict[str, End]:
+        """When hours or a budget run out for each running claim, by id. It is never earlier than `now`.
+
+        None is known while the ledger is unread, since only that has the prices that servers started with.
+        """
+        leases = [
+            (claim, lease)
+            for claim in claims
+            if claim.state == "running" and (lease := claim.lease)
+            if lease.gpu_hours_per_week is not None or lease.budget_per_month is not None
+        ]
+        if not (leases and self._ledger.has_read):
+            return {}
+        meters, ends = self._ledger.meters(now), {}
+        for claim, lease in leases:
+            allowance = allowance_of(claim.user, self._groups_of(claim.user), self._config)
+            if end := end_of_use(claim, lease, allowance, self._config, meters):
+                ends[claim.id] = end
+        return ends
+
+    def _groups_of(self, name: str) -> dict[str, Any]:
+        user = self._find_user(name)
+        return {group.name: group for group in user.groups} if user else {}
+
+    def _with_use(self, allowance: Allowance, name: str, groups: Mapping[str, Any]) -> Allowance:
+        use: dict[str, Any] = {}
         for group in allowance.group_caps.keys() - self._members.keys():
             self._members[group] = frozenset(member.name for member in groups[group].users)
-        allowance = replace(
-            allowance, members={group: self._members[group] for group in allowance.group_caps}
-        )
-        if allowance.gpu_hours_per_week is None:
-            return allowance
-        return replace(allowance, hours_used=self._hours(name), knows_all_hours=self._ledger.has_read)
+        if allowance.group_caps:
+            use["members"] = {group: self._members[group] for group in allowance.group_caps}
+        if allowance.needs_ledger:
+            use["knows_all_hours"] = self._ledger.has_read
+        if allowance.gpu_hours_per_week is not None:
+            use["hours_used"] = self._meters.hours(name, allowance.payer_for("gpu_hours_per_week")).used
+        if allowance.account and allowance.budget_per_month is not None:
+            use["spent"] = self._meters.cost(allowance.account).used
+        return replace(allowance, **use) if use else allowance
 
     @cached_property
-    def _hours(self) -> Callable[[str], float]:
-        return self._ledger.hours_this_week()
+    def _meters(self) -> Meters:
+        return self._ledger.meters(time.time())

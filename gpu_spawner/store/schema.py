@@ -54,6 +54,8 @@ records = Table(
     Column("idle_stop_at", Double),
     Column("idle_dry_run_at", Double),
     Column("user_id", Text),
+    Column("account", Text),
+    Column("price", Double),
 )
 claims = Table(
     "gpu_spawner_claims",

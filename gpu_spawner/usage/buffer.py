@@ -1,13 +1,13 @@
-"""Keeps ledger records in memory: those that are open, those not yet written, and this week's."""
+"""Keeps ledger records in memory: those that are open, those not yet written, and recent ones."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
 from operator import add
 
-from gpu_spawner.usage.rules import Record, week_start
+from gpu_spawner.usage.meters import Meters
+from gpu_spawner.usage.rules import Record, month_start, week_start
 
 MOST_UNWRITTEN = 20_000
 
@@ -17,16 +17,17 @@ class Buffer:
         self.open: dict[str, Record] = {}
         self.ended: dict[str, Record] = {}
         self.written: dict[str, Record] = {}
-        """The records that ended this week and are in the ledger.
-
-        Weekly limits are checked against memory.
-        """
+        """The recent records that are in the ledger. Hours and budgets are checked against memory."""
+        self._written_meters: Meters | None = None
+        """The sums of `written`, until that changes."""
         self.is_due = asyncio.Event()
         """Set when a change should not wait for the next routine write."""
         self.dropped = 0
 
     def begin(self, record: Record) -> None:
         claim_id = record.claim_id
+        if claim_id in self.written:
+            self._written_meters = None
         known = self.open.get(claim_id) or self.ended.pop(claim_id, None) or self.written.pop(claim_id, None)
         self.open[claim_id] = replace(known or record, is_open=True)
         self.is_due.set()
@@ -48,6 +49,7 @@ class Buffer:
     def change_all(self, edit: Callable[[Record], Record]) -> None:
         for records in (self.open, self.ended, self.written):
             records.update({claim_id: edit(record) for claim_id, record in records.items()})
+        self._written_meters = None
 
     def recover(self, in_ledger: Iterable[Record], from_fallback: Iterable[Record]) -> None:
         """Merges in what earlier hub processes left in the ledger and in the fallback file. Call it once."""
@@ -61,25 +63,29 @@ class Buffer:
                 record = _joined(record, own, add)
             closed = self.written if record is stored.get(claim_id) else self.ended
             (self.open if record.is_open else closed)[claim_id] = record
+        self._written_meters = None
 
-    def settle(self, written: Iterable[Record], week: float) -> None:
-        """Notes that these records are in the ledger, and forgets those that ended before `week` began."""
+    def settle(self, written: Iterable[Record], now: float) -> None:
+        """Notes that these records are in the ledger, and forgets those that are no longer recent."""
         for record in written:
             if self.ended.get(record.claim_id) is record:
                 self.written[record.claim_id] = self.ended.pop(record.claim_id)
-        self.written = {claim_id: each for claim_id, each in self.written.items() if each.ended_at > week}
+        week, month = week_start(now), month_start(now)
+        self.written = {key: each for key, each in self.written.items() if each.is_recent(week, month)}
+        self._written_meters = None
 
     def learn(self, ended: Iterable[Record]) -> None:
         """Adds records that have appeared in the ledger, for example because a backup was restored."""
         for record in ended:
             if record.claim_id not in self.open and record.claim_id not in self.ended:
                 self.written.setdefault(record.claim_id, record)
+        self._written_meters = None
 
-    def hours_this_week(self, now: float) -> Callable[[str], float]:
-        week, by_user = week_start(now), defaultdict(list)
-        for record in chain(self.open.values(), self.ended.values(), self.written.values()):
-            by_user[record.user].append(record)
-        return lambda user: sum(record.hours(week, now) for record in by_user[user])
+    def meters(self, now: float) -> Meters:
+        written = self._written_meters
+        if not written or (written.week, written.month) != (week_start(now), month_start(now)):
+            written = self._written_meters = Meters(self.written.values(), now)
+        return Meters(chain(self.open.values(), self.ended.values()), now, written)
 
 
 def _joined(old: Record, new: Record, combine: Callable[[float, float], float]) -> Record:

@@ -13,6 +13,7 @@ from gpu_spawner.store import NoAnswer
 from gpu_spawner.store.threads import Result, in_thread
 from gpu_spawner.usage.buffer import Buffer
 from gpu_spawner.usage.fallback import Fallback
+from gpu_spawner.usage.meters import Meters
 from gpu_spawner.usage.queries import Store
 from gpu_spawner.usage.recorder import Recorder
 from gpu_spawner.usage.reports import Row
@@ -53,10 +54,7 @@ class Ledger:
 
     @property
     def has_read(self) -> bool:
-        """Whether the ledger has been read.
-
-        Until then, `hours_this_week` misses hours from before the restart.
-        """
+        """Whether the ledger has been read. Until then, `meters` misses hours from before the restart."""
         return self._writer.has_read.is_set()
 
     @property
@@ -97,10 +95,10 @@ class Ledger:
         self._buffer.change(claim_id, mark)
         self._buffer.is_due.set()
 
-    def hours_this_week(self) -> Callable[[str], float]:
-        """Returns a function that gives the hours that a user has used by now."""
+    def meters(self, now: float) -> Meters:
+        """Returns the hours that users have used by now, and what accounts have spent."""
         self._recorder.look()  # This ends the records of pods that disappeared while the hub was down.
-        return self._buffer.hours_this_week(time.time())
+        return self._buffer.meters(now)
 
     async def usage(
         self, by: str, since: float, until: float, users: Collection[str] | None = None

@@ -12,7 +12,7 @@ from gpu_spawner.store.database import Database
 from gpu_spawner.store.schema import records
 from gpu_spawner.usage import sums
 from gpu_spawner.usage.reports import Hours, Row, Summary
-from gpu_spawner.usage.rules import Holding, Record
+from gpu_spawner.usage.rules import Holding, Record, month_start, week_start
 
 _IS_OPEN = records.c.is_open == true()  # SQLite uses the index only if the column is compared explicitly.
 
@@ -22,6 +22,11 @@ Owner = tuple[str, str | None]
 
 
 class Store(Database):
+    def open(self) -> None:
+        """Creates or migrates the ledger, as any other call would."""
+        with self.transaction():
+            pass
+
     def write(self, current: Collection[Record]) -> None:
         """Saves these records, and closes every open record that is not among them. It is safe to repeat."""
         with self.transaction(is_write=True) as connection:
@@ -36,12 +41,13 @@ class Store(Database):
     def read(self, only_open: bool = False) -> list[Record]:
         return self._read(_IS_OPEN if only_open else true())
 
-    def ended_since(self, since: float) -> list[Record]:
-        return self._read(_has_ended(since))
+    def recent(self, now: float) -> list[Record]:
+        """Returns the records that have ended, and that count against hours or a budget."""
+        return self._read(_is_recent(now))
 
-    def claims_ended_since(self, since: float) -> set[str]:
+    def recent_claims(self, now: float) -> set[str]:
         with self.transaction() as connection:
-            return set(connection.scalars(select(records.c.claim_id).where(_has_ended(since))))
+            return set(connection.scalars(select(records.c.claim_id).where(_is_recent(now))))
 
     def owners(self) -> list[Owner]:
         with self.transaction() as connection:
@@ -77,10 +83,13 @@ class Store(Database):
             return [_from_row(row) for row in connection.execute(query).mappings()]
 
 
-def _has_ended(since: float) -> ColumnElement[bool]:
+def _is_recent(now: float) -> ColumnElement[bool]:
+    """The same as `Record.is_recent`."""
+    c, week = records.c, week_start(now)
+    counts = (c.ended_at > week) | (c.account.is_not(None) & c.price.is_not(None))
     # Written with `IS NOT`, so that SQLite uses the index on `ended_at`. It would otherwise use the index on
     # `is_open`, which nearly every row matches.
-    return (records.c.ended_at > since) & records.c.is_open.is_not(True)
+    return (c.ended_at > min(week, month_start(now))) & counts & c.is_open.is_not(True)
 
 
 def _add(connection: Connection, more: Collection[Record]) -> None:
@@ -102,7 +111,7 @@ def _upsert(dialect: str) -> Any:
     values["started_at"] = sums.least(old.started_at, new.started_at)
     for name in ("ended_at", "known_seconds", "busy_seconds"):
         values[name] = func.coalesce(sums.greatest(old[name], new[name]), old[name])
-    for name in ("idle_stop_at", "idle_dry_run_at"):
+    for name in ("idle_stop_at", "idle_dry_run_at", "price"):
         values[name] = func.coalesce(old[name], new[name])
     if is_mysql:
         return insert.on_duplicate_key_update(values)
@@ -129,6 +138,8 @@ def _to_row(record: Record) -> dict[str, Any]:
         "busy_seconds": record.busy_seconds if record.known_seconds else None,
         "idle_stop_at": record.idle_stop_at,
         "idle_dry_run_at": record.idle_dry_run_at,
+        "account": record.account,
+        "price": record.price,
     }
     # PostgreSQL rejects a NUL character. One in a server's name would otherwise block everyone's records.
     return {key: value.replace("\0", "") if isinstance(value, str) else value for key, value in row.items()}
@@ -149,4 +160,6 @@ def _from_row(row: Any) -> Record:
         idle_stop_at=row["idle_stop_at"],
         idle_dry_run_at=row["idle_dry_run_at"],
         user_id=row["user_id"],
+        account=row["account"],
+        price=row["price"],
     )

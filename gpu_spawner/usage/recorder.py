@@ -11,7 +11,7 @@ from gpu_spawner.claims.controller import Controller
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.usage.buffer import Buffer
-from gpu_spawner.usage.rules import Record, holding_of
+from gpu_spawner.usage.rules import Holding, Record, account_of, holding_of, price_of
 
 
 class Recorder:
@@ -51,7 +51,7 @@ class Recorder:
     def recover(self, in_ledger: list[Record], from_fallback: list[Record]) -> None:
         """Takes over earlier records.
 
-        They keep the GPUs first recorded, even if the node was relabelled since.
+        They keep the GPUs and the price first recorded, even if the node or the price has changed since.
         """
         self._buffer.recover(in_ledger, from_fallback)
         self._buffer.change_all(self._cluster.roster.follow)
@@ -81,7 +81,18 @@ class Recorder:
         holding, now = holding_of(server, node, self._cluster.config.resources), time.time()
         start = min(now, placed_at(server) or now)
         record = Record(claim_id, server.user, server.name, server.groups, holding, start, now)
-        self._buffer.begin(replace(record, user_id=server.user_id))
+        account, price = account_of(server, self._cluster.config), self._price_of(holding)
+        self._buffer.begin(replace(record, user_id=server.user_id, account=account, price=price))
+
+    def _price_of(self, holding: Holding) -> float | None:
+        config = self._cluster.config
+        if all(each.price_per_hour is None for each in config.models.values()):
+            return None
+        return price_of(holding.model, self._cluster.snapshot().models, config)
+
+    def _corrected(self, holding: Holding, record: Record) -> Record:
+        price = self._price_of(holding) if record.price is None else record.price
+        return replace(record, holding=holding, price=price)
 
     def _end(self, claim_id: str) -> None:
         self._claims.remove(claim_id)
@@ -95,7 +106,7 @@ class Recorder:
         for claim_id, server in list(self._guessed.items()):
             if _has_gpus_of(server, node := nodes.get(server.node or "")):
                 holding = holding_of(server, node, self._cluster.config.resources)
-                self._buffer.change(claim_id, partial(replace, holding=holding))
+                self._buffer.change(claim_id, partial(self._corrected, holding))
                 self._buffer.is_due.set()
                 del self._guessed[claim_id]
 

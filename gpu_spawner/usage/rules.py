@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.servers import Server
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus import hardware
 from gpu_spawner.gpus.cards import profile_in, replicas_of, slice_of_card
 
@@ -43,16 +45,48 @@ class Record:
     idle_dry_run_at: float | None = None
     user_id: str | None = None
     """The same id as `Server.user_id`. Records from the first release have none."""
+    account: str | None = None
+    price: float | None = None
+    """What a whole card cost for an hour when the server started."""
 
     def hours(self, since: float, until: float) -> float:
         """Returns the GPU-hours within the period. An open record counts up to `until`."""
         end = until if self.is_open else min(self.ended_at, until)
         return self.holding.cards * max(0, end - max(self.started_at, since)) / HOUR
 
+    def is_recent(self, week: float, month: float) -> bool:
+        """Whether it counts against the hours of that week, or against a budget of that month."""
+        return self.ended_at > week or (self.ended_at > month and None not in (self.account, self.price))
+
 
 def week_start(now: float) -> float:
     """Returns the start of the week, which is Monday at 00:00 UTC."""
     return (now - _FIRST_MONDAY) // WEEK * WEEK + _FIRST_MONDAY
+
+
+def next_week(now: float) -> float:
+    return week_start(now) + WEEK
+
+
+def month_start(now: float) -> float:
+    return datetime.fromtimestamp(now // DAY * DAY, UTC).replace(day=1).timestamp()
+
+
+def next_month(now: float) -> float:
+    return month_start(month_start(now) + 31 * DAY)
+
+
+def price_of(model: str, all_models: Collection[str], config: GpuConfig) -> float | None:
+    """The price of a whole card for an hour. It comes from the last entry of `models` that has one."""
+    prices = (config.models[key].price_per_hour for key in config.model_keys(model, {model, *all_models}))
+    return next((price for price in reversed(list(prices)) if price is not None), None)
+
+
+def account_of(server: Server, config: GpuConfig) -> str | None:
+    """A pod whose GPUs were not granted by gpu-spawner has no lease. Its user's first account pays."""
+    if server.lease:
+        return server.lease.account
+    return next((name for name in config.accounts if name in server.groups), None)
 
 
 def holding_of(server: Server, node: Node | None, site_resources: Collection[str]) -> Holding:

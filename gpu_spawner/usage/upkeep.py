@@ -31,7 +31,7 @@ class Upkeep:
         Call it before the first read. Raises `LedgerError`.
         """
         store, file = self._store, self._former_file
-        await in_thread(partial(store.claims_ended_since, time.time()))
+        await in_thread(store.open)
         if store.times_created > self._times_created:
             self._times_created = store.times_created
             self._log.info("gpu-spawner found no ledger at %s, and has started one.", store.name)
@@ -54,13 +54,11 @@ class Upkeep:
                 new_name.name,
             )
 
-    async def restore(self, week: float) -> None:
-        """Makes the ledger and the hub's memory agree on the records that have ended since `week`."""
+    async def restore(self, now: float) -> None:
+        """Makes the ledger and memory agree on the recent records. `Buffer.settle` comes first."""
         store, buffer = self._store, self._buffer
-        stored = await in_thread(partial(store.claims_ended_since, week))
-        missing = [
-            each for each in buffer.written.values() if each.ended_at > week and each.claim_id not in stored
-        ]
+        stored = await in_thread(partial(store.recent_claims, now))
+        missing = [each for each in buffer.written.values() if each.claim_id not in stored]
         if missing:
             await in_thread(partial(store.add, missing))
         if missing or store.times_created > self._times_created:
@@ -68,11 +66,12 @@ class Upkeep:
             buffer.is_due.set()  # The open records must be written again too.
             self._log.error(
                 "gpu-spawner's ledger at %s has been deleted or replaced. The hub has written this week's "
-                "records again, so weekly limits still hold. Earlier records can only come from a backup.",
+                "records and this month's costs again, so weekly limits and budgets still hold. Earlier "
+                "records can only come from a backup.",
                 store.name,
             )
         if stored - buffer.written.keys() - buffer.ended.keys() - buffer.open.keys():
-            buffer.learn(map(self._roster.follow, await in_thread(partial(store.ended_since, week))))
+            buffer.learn(map(self._roster.follow, await in_thread(partial(store.recent, now))))
             self._roster_version = None
 
     async def follow_users(self) -> None:

@@ -12,7 +12,7 @@ from gpu_spawner.usage.buffer import MOST_UNWRITTEN, Buffer
 from gpu_spawner.usage.fallback import Fallback
 from gpu_spawner.usage.queries import Store
 from gpu_spawner.usage.recorder import Recorder
-from gpu_spawner.usage.rules import Record, week_start
+from gpu_spawner.usage.rules import Record
 from gpu_spawner.usage.upkeep import Upkeep
 
 WRITE_SECONDS = 30
@@ -111,16 +111,16 @@ class Writer:
 
     async def _take_over(self, from_fallback: list[Record]) -> None:
         await self._upkeep.open()
-        store, week = self._store, week_start(time.time())
-        in_ledger = await in_thread(lambda: store.read(only_open=True) + store.ended_since(week))
+        store, now = self._store, time.time()
+        in_ledger = await in_thread(lambda: store.read(only_open=True) + store.recent(now))
         self._recorder.recover(in_ledger, from_fallback)
         self.has_read.set()
 
     async def _write(self) -> None:
-        current, week = self._recorder.current(), week_start(time.time())
+        current, now = self._recorder.current(), time.time()
         await in_thread(partial(self._store.write, current))
-        self._buffer.settle(current, week)
-        await self._upkeep.restore(week)
+        self._buffer.settle(current, now)
+        await self._upkeep.restore(now)
         await self._upkeep.follow_users()
 
     async def _write_last(self) -> None:

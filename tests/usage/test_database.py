@@ -83,8 +83,11 @@ def test_usage_by_user_group_and_model(store):
     ]
     assert [row["gpu_hours"] for row in store.usage("model", 0, at(99))] == [24, 2]
     assert store.usage("user", 0, at(99), set()) == []
-    assert store.ended_since(at(9)) == RECORDS[:2]
-    assert store.claims_ended_since(at(9)) == {"ada-0", "bob-4"}
+    assert store.recent(at(9)) == RECORDS[:3]
+    paid = [record("dee", start, start + 1, account="ml", price=0.5) for start in (-30, 1)]
+    store.add([*paid, record("eve", 1, 2, account="ml"), record("eve", 160, 170)])
+    assert store.recent(at(200))[0] == paid[1]
+    assert store.recent_claims(at(200)) == {"dee-1", "eve-160"}
 
 
 def test_only_the_records_of_that_very_user_change_hands(store):

@@ -118,7 +118,7 @@ def test_a_record_runs_from_when_the_pod_gets_a_node_until_it_goes(cluster, stor
             assert bound <= record.started_at <= record.idle_stop_at <= deleted <= record.ended_at
             assert (record.groups, record.holding) == (("ml",), Holding("T4", "shared", None, 1, 0.25))
             assert (record.known_seconds, record.busy_seconds, record.idle_dry_run_at) == (16, 9, None)
-            assert ledger.hours_this_week()("ada") == pytest.approx(record.hours(0, time.time()))
+            assert ledger.meters(time.time()).hours("ada").used == pytest.approx(record.hours(0, time.time()))
             (span,) = await ledger.read(lambda store: store.over_time(0, time.time(), 1))
             assert span.held == pytest.approx(record.hours(0, time.time()), abs=1e-5)
 
@@ -193,7 +193,7 @@ def test_an_outage_of_the_api_server_closes_nothing(cluster, store, monkeypatch)
                 await until(lambda: ledger.has_read)
                 await ledger.usage("user", 0, time.time())
                 assert states(store) == {"ada": True}
-                assert ledger.hours_this_week()("ada") > 0
+                assert ledger.meters(time.time()).hours("ada").used > 0
                 back = time.time()
                 api_server.signal(signal.SIGCONT)
                 await until(lambda: ledger._recorder.current()[0].ended_at > back)
@@ -242,7 +242,7 @@ def test_a_ledger_that_is_lost_under_a_running_hub_is_reported_and_gets_the_week
             await until(lambda: ledger.lost_at)
             cluster.api.delete(pod)
             await until(lambda: states(store) == {"earlier": False, "stays": True, "brief": False})
-            assert ledger.hours_this_week()("earlier") == earlier.hours(week, time.time()) > 0
+            assert ledger.meters(time.time()).hours("earlier").used == earlier.hours(week, time.time()) > 0
         assert of(store, "earlier") == earlier
 
     path, backup = Path(store.name), Path("backup")
@@ -254,10 +254,10 @@ def test_a_ledger_that_is_lost_under_a_running_hub_is_reported_and_gets_the_week
 
 async def come_and_go(cluster, ledger, groups=()):
     pod = server(cluster, "brief", groups=groups)
-    await until(lambda: ledger.hours_this_week()("brief") > 0 and not ledger.is_writing)
+    await until(lambda: ledger.meters(time.time()).hours("brief").used > 0 and not ledger.is_writing)
     cluster.api.delete(pod)
     await until(lambda: ledger.unwritten == 1)
-    assert ledger.hours_this_week()("brief") > 0
+    assert ledger.meters(time.time()).hours("brief").used > 0
 
 
 async def catches_up(ledger, store, caplog):
@@ -332,7 +332,7 @@ def test_hubs_that_exit_while_the_database_is_down_lose_and_double_nothing(clust
             ledger.add_activity("stays", 1, 1)
             await until(lambda: not SPARE.exists())
             ended = of(store, "brief").hours(0, time.time())
-            assert ledger.hours_this_week()("brief") == pytest.approx(ended)
+            assert ledger.meters(time.time()).hours("brief").used == pytest.approx(ended)
         assert states(store) == {"stays": True, "gone": False, "brief": False}
         assert of(store, "gone").ended_at >= deleted
         assert (of(store, "stays").known_seconds, of(store, "stays").busy_seconds) == (16, 11)

@@ -105,11 +105,11 @@ def test_the_week_counts_what_is_written_and_what_is_not_and_begins_anew_on_mond
     kept.begin(record("ada", -3, -3))
     kept.begin(ended := record("ada", 1, 1))
     kept.end(ended.claim_id, at(2))
-    assert kept.hours_this_week(at(10))("ada") == 5 + 2 * 10 + 2 * 1
+    assert kept.meters(at(10)).hours("ada").used == 5 + 2 * 10 + 2 * 1
     kept.settle(list(kept.ended.values()), MONDAY)
     assert not kept.ended
-    assert kept.hours_this_week(at(10))("ada") == 27
-    assert kept.hours_this_week(at(169))("ada") == 2
+    assert kept.meters(at(10)).hours("ada").used == 27
+    assert kept.meters(at(169)).hours("ada").used == 2
     kept.settle((), at(168))
     assert not kept.written
 

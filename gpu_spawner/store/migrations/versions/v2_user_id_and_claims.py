@@ -1,4 +1,4 @@
-"""Adds the user's id, which tells apart users who have had the same name, and the table of the line."""
+"""Adds the table of the line, and to each record its account, its price and its user's id."""
 
 from alembic import op
 from sqlalchemy import Boolean, Column, Double, Integer, String, Text
@@ -13,6 +13,8 @@ DOCUMENT = Text().with_variant(LONGTEXT(), "mysql", "mariadb")
 
 def upgrade() -> None:
     op.add_column("gpu_spawner_records", Column("user_id", Text))
+    op.add_column("gpu_spawner_records", Column("account", Text))
+    op.add_column("gpu_spawner_records", Column("price", Double))
     op.create_table(
         "gpu_spawner_claims",
         Column("claim_id", KEY, primary_key=True),
