@@ -15,27 +15,31 @@ class Rehearsals:
 
     def __init__(self, spawner: OptionsReader, profiles: list[Settings]) -> None:
         self._spawner, self._profiles = spawner, profiles
+        self._config = spawner.gpu_runtime.config
         self._fixed = spawner.fixed_requirements()
         self._drafts: dict[ModelKeys, Draft] = {}
         self._start_timeouts: dict[ModelKeys, int] = {}
 
     async def ask(self, request: Request) -> ChosenGpus:
         controller = self._spawner.gpu_runtime.controller
+        if self._config is not controller.config:
+            self._config, self._drafts = controller.config, {}
         models = controller.snapshot().models
-        for keys in sorted({controller.config.model_keys(model, models) for model in models} or {()}):
-            if not self.covers(keys):
+        for keys in sorted({self._config.model_keys(model, models) for model in models} or {()}):
+            if keys not in self._drafts:
                 await self._rehearse(keys)
         return ChosenGpus(request, tuple(self._drafts.values()))
 
     def covers(self, keys: ModelKeys) -> bool:
-        return keys in self._drafts
+        """The configuration may have changed since the rehearsal, and the overrides with it."""
+        return keys in self._drafts and self._config is self._spawner.gpu_runtime.config
 
     def start_timeout(self, keys: ModelKeys) -> int:
         return self._start_timeouts[keys]
 
     async def _rehearse(self, keys: ModelKeys) -> None:
         spawner, cluster = self._spawner, self._spawner.gpu_runtime.cluster
-        twin, config = spawner.rehearsal(), cluster.config
+        twin, config = spawner.rehearsal(), self._config
         twin.profile_list = self._profiles  # a callable may be slow, and has been called already
         # The site's code may rely on what its own `start` sets up. Then the settings alone have to do; and if
         # the fault is real, it comes again when the server starts.
