@@ -4,8 +4,10 @@ Running pods keep its facts as JSON, so a key may be added but never renamed or 
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from gpu_spawner.admission.sizing import NO_FLOOR, Floor
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.room import Places
 from gpu_spawner.gpus.discovery import Gpu
@@ -41,9 +43,14 @@ class Grant:
     host_weight: int = 0
     joins_gpu_pods: bool = False
     """Whether the pod prefers nodes that have other GPU servers, because it may not name a host."""
+    floor: Floor = NO_FLOOR
+    """The least CPU and memory of a server with all of these GPUs."""
+    images: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The image that a server with these GPUs runs in place of each other one."""
 
     def applied_to(self, draft: Demand) -> Demand:
         """What the pod will ask of a node once it has this grant."""
+        draft = self.floor.under(draft)
         terms = (
             replace(term, labels=term.labels + pin) for term in draft.terms or [Term(())] for pin in self.pins
         )

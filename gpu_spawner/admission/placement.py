@@ -192,15 +192,23 @@ def place_on_cpu(pod: Manifest, config: GpuConfig, nodes: Sequence[Node] | None)
     for container in _containers(spec):
         # CUDA images set this variable to `all`, which shows every GPU to a pod that asked for none.
         _set_environment(container, {_VISIBLE_DEVICES: "void"})
-    if config.reservations or not config.keep_cpu_tolerations:
+    if config.tainted_reservations or not config.keep_cpu_tolerations:
         withdraw(spec, partial(_is_not_for_cpu_pods, config), nodes)
     if requirements := off_gpu_nodes(nodes or ()):
         _prefer(spec, [requirements])
     return pod
 
 
+def off_reserved_nodes(pod: Manifest, config: GpuConfig, apart_from: Collection[str] = ()) -> Manifest:
+    """Keep a pod off the nodes that other reservations name by `node_selector`, as a taint would."""
+    pod = copy.deepcopy(pod)
+    if all(pins := tuple(config.outside_reservations(apart_from))):
+        _require(pod["spec"], pins)
+    return pod
+
+
 def _is_not_for_cpu_pods(config: GpuConfig, toleration: Toleration) -> bool:
-    return any(toleration.overlaps(each.toleration) for each in config.reservations) or (
+    return any(toleration.overlaps(each.toleration) for each in config.tainted_reservations) or (
         not config.keep_cpu_tolerations
         and (
             hardware.tolerates_gpu_taint(toleration, config.resources)

@@ -1,16 +1,17 @@
 """Explains why a GPU node offers no GPU, and what an admin can do about it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from gpu_spawner.admission.wording import listing
-from gpu_spawner.cluster.nodes import Node
+from gpu_spawner.cluster.nodes import CORDONED, Node
 from gpu_spawner.cluster.pods import Demand
-from gpu_spawner.cluster.snapshot import Snapshot
+from gpu_spawner.cluster.snapshot import CandidateKey, Snapshot
 from gpu_spawner.gpus import hardware
 from gpu_spawner.gpus.discovery import discover
 from gpu_spawner.gpus.names import select_models, select_vendor
 
 _MOST_REASONS = 3
+_FOR_USERS = {CORDONED: f"{CORDONED} for maintenance"}
 
 
 def remedy(node: Node) -> str | None:
@@ -50,6 +51,22 @@ def why_not_offered(model: str | None, snapshot: Snapshot) -> str | None:
     )
     nodes = [node for node, models in unusable if not model or _may_have(models, model)]
     return _describe(nodes) if nodes else None
+
+
+def why_away(candidates: Iterable[CandidateKey], snapshot: Snapshot) -> str:
+    """Tell a waiter why none of the nodes that could serve them does so now."""
+    nodes = [snapshot.fleet.by_name.get(name) for name in {name for name, _ in candidates}]
+    ailing = [node for node in nodes if node and node.ailment]
+    if not ailing or len(ailing) < len(nodes):
+        return "No node offers such GPUs at the moment."
+    return out_of_service(ailing)
+
+
+def out_of_service(nodes: Collection[Node]) -> str:
+    """A sentence for users about the only nodes that have some kind of GPU, all of which are unwell."""
+    ailments = sorted({node.ailment or "" for node in nodes})
+    which = "The only node" if len(nodes) == 1 else "Every node"
+    return f"{which} with such GPUs {listing((_FOR_USERS.get(each, each) for each in ailments), 'or')}."
 
 
 def why_none_works(resource: str, demand: Demand, snapshot: Snapshot) -> str | None:

@@ -1,7 +1,7 @@
 """What a claim asks for, as data from which it can be judged again at any time, even after a restart."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.own_gpus import adopt, awaited_by
 from gpu_spawner.admission.placement import without_conflicts
 from gpu_spawner.admission.request import Request, Terms
+from gpu_spawner.admission.sizing import NO_FLOOR, floors_of, least
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.snapshot import Snapshot, Want
@@ -82,7 +83,7 @@ class ChosenGpus:
             kept = without_conflicts(draft.demand, fixed, config, is_served) - fixed
             grant = verdict(kept)
             assert isinstance(grant, Grant)
-        draft = self._draft(keys := keys_of(grant))
+        draft, grant = self._draft(keys := keys_of(grant)), _for_a_server(grant, snapshot, config)
         return Granted(grant, grant.applied_to(_keeping(draft, kept)), keys, frozenset(kept))
 
     def _draft(self, keys: ModelKeys) -> Draft:
@@ -114,7 +115,21 @@ class OwnGpus:
         verdict = adopt(
             self.resource, self.demand, snapshot, config, allowance, self.is_queued, self.is_fully_known
         )
-        return verdict if isinstance(verdict, Refusal) else Granted(verdict, verdict.applied_to(self.demand))
+        if isinstance(verdict, Refusal):
+            return verdict
+        grant = _for_a_server(verdict, snapshot, config)
+        return Granted(grant, grant.applied_to(self.demand))
+
+
+def _for_a_server(grant: Grant, snapshot: Snapshot, config: GpuConfig) -> Grant:
+    """Adds the size and the images. A pod that may get one of several kinds has the least of their floors."""
+    keys = config.model_keys(grant.gpu.model, snapshot.models) if grant.gpu else ()
+    floor, images = NO_FLOOR, config.images(keys)
+    if floors := floors_of(snapshot, config):
+        supplies = (each for place in grant.places for each in place.node.supplies_of(place.resource))
+        kinds = {grant.gpu} if grant.gpu else {each.gpu for each in supplies}
+        floor = least(floors.get(gpu, NO_FLOOR) for gpu in kinds).times(grant.count)
+    return replace(grant, floor=floor, images=images) if any(floor) or images else grant
 
 
 Ask = ChosenGpus | OwnGpus

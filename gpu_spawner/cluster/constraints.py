@@ -31,14 +31,17 @@ def read_runtime_class(manifest: Object) -> tuple[str, RuntimeClass]:
 
 
 def read_limit_range(manifest: Object) -> tuple[str, dict[str, str]]:
-    """Returns a LimitRange's namespace and its default requests for a container.
+    """Returns a LimitRange's namespace and its defaults for a container, with keys such as `limits.cpu`.
 
-    Reading `defaultRequest` is enough, because the API server fills it in from the other fields.
+    Reading two fields is enough, because the API server fills them in from the others.
     """
     limits = (each for each in get(manifest, "spec", "limits") or () if each.get("type") == "Container")
-    defaults = {name: n for each in limits for name, n in (each.get("defaultRequest") or {}).items()}
     return manifest["metadata"]["namespace"], {
-        name: defaults[name] for name in _DEFAULTED if name in defaults
+        f"{side}.{name}": amount
+        for each in limits
+        for side, key in (("requests", "defaultRequest"), ("limits", "default"))
+        for name, amount in (each.get(key) or {}).items()
+        if name in _DEFAULTED
     }
 
 
@@ -63,15 +66,15 @@ class Constraints:
     """The cluster's constraints. An object that the hub could not read is missing, and restricts no pod."""
 
     runtime_classes: Mapping[str, RuntimeClass] = field(default_factory=dict)
-    default_requests: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """The default requests of a container in each namespace."""
+    defaults: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """The default requests and limits of a container in each namespace."""
     volumes: Mapping[ClaimKey, tuple[Term, ...]] = field(default_factory=dict)
     is_complete: bool = False
 
     def demand_of(self, pod: Object, namespace: str, runtime_class: str | None = None) -> Demand:
         """Returns the pod's demand as the scheduler will see it, after the API server has added defaults."""
         spec = dict(pod["spec"])
-        if defaults := self.default_requests.get(namespace):
+        if defaults := self.defaults.get(namespace):
             for part in ("containers", "initContainers"):
                 spec[part] = [_with_defaults(container, defaults) for container in spec.get(part) or ()]
         if found := self.runtime_classes.get(runtime_class or spec.get("runtimeClassName") or ""):
@@ -106,6 +109,8 @@ def _with_defaults(container: Object, defaults: Mapping[str, str]) -> Object:
     resources = container.get("resources") or {}
     # Kubernetes copies a limit to a missing request before it applies a LimitRange.
     missing = {
-        name: amount for name, amount in defaults.items() if name not in (resources.get("limits") or {})
+        name: amount
+        for name in _DEFAULTED
+        if (amount := defaults.get(f"requests.{name}")) and name not in (resources.get("limits") or {})
     }
     return {**container, "resources": {**resources, "requests": missing | (resources.get("requests") or {})}}

@@ -16,6 +16,7 @@ from gpu_spawner.k8s.taints import Taint
 
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 SIMULATED_LABEL = "gpu-spawner/simulated"
+LEAVING, CORDONED = "is leaving the cluster", "is cordoned"
 
 # Only GPU nodes have these labels. Some of them are set before the driver works.
 GPU_NODE_LABELS = (
@@ -108,9 +109,9 @@ def read_node(
 
     ailment, may_be_starting = None, False
     if metadata.get("deletionTimestamp") or any(taint.means_leaving for taint in taints):
-        ailment = "is leaving the cluster"
+        ailment = LEAVING
     elif spec.get("unschedulable"):
-        ailment = "is cordoned"
+        ailment = CORDONED
     elif any(taint.means_starting for taint in taints):
         ailment, may_be_starting = "is still starting", True
     elif not is_ready(status):

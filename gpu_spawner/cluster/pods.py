@@ -31,6 +31,8 @@ class Demand:
     """The preferred node affinity terms, each with its weight."""
     volumes: tuple[tuple[Term, ...], ...] = ()
     """The node affinity terms of each volume that has any. A node must match one term of every volume."""
+    beside: Amounts = field(default_factory=dict)
+    """The CPU and memory in `requests` that are not the server container's: sidecars' and overhead."""
 
     def selects(self, node: Node) -> bool:
         # A machine that is not started yet is judged only on the labels that its pool declares.
@@ -153,7 +155,21 @@ def read_demand(spec: Mapping[str, Any]) -> Demand:
             (int(item.get("weight") or 0), Term.from_manifest(item.get("preference") or {}))
             for item in preferred_terms(spec)
         ),
+        beside=_beside_server(spec),
     )
+
+
+def server_container(spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The container that KubeSpawner names `notebook`, or else the first."""
+    containers: list[dict[str, Any]] = spec["containers"]
+    return next((each for each in containers if each.get("name") == "notebook"), containers[0])
+
+
+def _beside_server(spec: Mapping[str, Any]) -> Amounts:
+    others = [each for each in spec.get("containers") or () if each is not server_container(spec)]
+    others += [each for each in spec.get("initContainers") or () if each.get("restartPolicy") == "Always"]
+    total = sum(map(container_requests, others), Counter(parse_amounts(spec.get("overhead"))))
+    return {name: total[name] for name in ("cpu", "memory") if total[name]}
 
 
 def requests_of(spec: Mapping[str, Any], status: Mapping[str, Any] | None = None) -> dict[str, int]:

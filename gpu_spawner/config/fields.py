@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Annotated
 
 from pydantic import (
@@ -55,6 +56,27 @@ def _size(value: object) -> str:
     if size < 2**20:
         raise ValueError(f"{value} is less than 1Mi: write a size such as 8Gi")
     return str(value).strip()
+
+
+def _cpus(value: object) -> str:
+    text = str(value).strip()
+    if not Decimal("0.1") <= parse_quantity(text) <= 10_000:
+        raise ValueError(f"{text} is not between 0.1 and 10000: write a number of CPUs, such as 8")
+    return text
+
+
+def _memory(value: object) -> str:
+    """As in KubeSpawner's `mem_guarantee`, `G` is the same as Kubernetes' `Gi`."""
+    text = re.sub(r"(?<=[0-9]) *([KMGT])(i|B|iB)?$", r"\1i", str(value)[:100].strip())
+    if not 2**27 <= parse_quantity(text) <= 2**50:
+        raise ValueError(f"{str(value)[:40]} is not between 128M and 1024T: write a size such as 60G")
+    return text
+
+
+def _image(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9\[][!-~]{0,511}", text):
+        raise ValueError(f"{text[:80]!r} is not the name of an image, such as quay.io/jupyter/r-notebook:4")
+    return text
 
 
 def parse_duration(value: object) -> float:
@@ -129,6 +151,7 @@ Word = BeforeValidator(lambda value: str(value).strip().lower())
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)
 
 Count = Annotated[int, Field(ge=0, le=10_000), BeforeValidator(_not_a_flag)]
+Cpus = Annotated[str, BeforeValidator(_cpus), WithJsonSchema({"type": ["number", "string"]})]
 Duration = Annotated[
     float,
     BeforeValidator(parse_duration),
@@ -136,9 +159,11 @@ Duration = Annotated[
 ]
 """A duration such as `15m`, converted to seconds."""
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
+Image = Annotated[str, AfterValidator(_image)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]
 LabelValue = Annotated[str, BeforeValidator(_label_value)]
 LedgerUrl = Annotated[str, AfterValidator(_ledger_url)]
+Memory = Annotated[str, BeforeValidator(_memory)]
 Money = Annotated[float, Field(ge=0, le=10**12), BeforeValidator(_not_a_flag)]
 ModeName = Annotated[Mode, Word]
 ModelName = Annotated[str, Field(max_length=100), BeforeValidator(_model_name)]

@@ -10,9 +10,12 @@ from pydantic import Field, ValidationError
 
 from gpu_spawner.config.fields import (
     Count,
+    Cpus,
     Duration,
+    Image,
     LabelKey,
     LedgerUrl,
+    Memory,
     ModelName,
     Money,
     Name,
@@ -30,6 +33,7 @@ from gpu_spawner.config.sharing import SharingEntry, sharing_problems
 from gpu_spawner.gpus import hardware
 from gpu_spawner.gpus.names import select_models
 from gpu_spawner.k8s.documents import InputError, check_size
+from gpu_spawner.k8s.selectors import Pin, outside
 from gpu_spawner.k8s.taints import Taint, Toleration
 
 Place = tuple[str | int, ...]
@@ -39,6 +43,9 @@ MAX_VALUES = 20_000
 MAX_MACHINES = 10_000
 MAX_ENTRIES = 500
 """The longest that `reservations`, `pools` and `sharing` may be. Their entries are compared in pairs."""
+MAX_RESERVING_LABELS = 16
+MAX_AVOIDING_TERMS = 32
+"""Each term of a pod's affinity becomes this many at most, to keep the pod off reserved nodes."""
 _MOST_PROBLEMS = 20
 
 
@@ -58,6 +65,13 @@ def nearest(word: str, valid: Iterable[str]) -> str:
     return difflib.get_close_matches(word[:100].lower(), list(valid), n=1, cutoff=0)[0]
 
 
+class PerGpu(Section):
+    cpu: Cpus | None = Field(None, description="CPUs for each card, such as `8`.")
+    memory: Memory | None = Field(
+        None, description="Memory for each card, such as `60G`. As in KubeSpawner, `G` means GiB."
+    )
+
+
 class ModelSettings(Section):
     label: str | None = Field(None, max_length=100, description="The name that the form shows for the model.")
     description: str | None = Field(
@@ -65,6 +79,14 @@ class ModelSettings(Section):
     )
     override: dict[str, Any] = Field(
         {}, description="KubeSpawner settings for this model's pods, applied after `pod.override`."
+    )
+    images: dict[Image, Image] = Field(
+        {}, description="Entries that are added to `pod.images` for this model, or replace those there."
+    )
+    per_gpu: PerGpu | None = Field(
+        None,
+        description="The least CPU and memory that a server gets with each whole card. A share or a MIG "
+        "slice gets its fraction of that. A profile may ask for more.",
     )
     price_per_hour: Money | None = Field(
         None,
@@ -90,6 +112,11 @@ class PodSettings(Section):
         {},
         description="KubeSpawner settings for GPU pods. They are written like a profile's "
         "`kubespawner_override`, and applied after it.",
+    )
+    images: dict[Image, Image] = Field(
+        {},
+        description="Maps each CPU image to the image that a GPU server runs instead. An image that is not "
+        "listed stays as it is.",
     )
     scheduler: Scheduler | None = Field(
         None, description="A batch scheduler. GPU pods then wait in its queue instead of in the hub's line."
@@ -188,16 +215,28 @@ class GpuConfig(Section):
         """The KubeSpawner overrides of a GPU pod, in order."""
         return [self.pod.override, *(self.models[key].override for key in model_keys)]
 
+    def images(self, model_keys: Iterable[str] = ()) -> dict[str, str]:
+        """The image that a GPU server runs in place of each other one."""
+        maps = (self.pod.images, *(self.models[key].images for key in model_keys))
+        return {image: instead for each in maps for image, instead in each.items()}
+
+    @cached_property
+    def tainted_reservations(self) -> tuple[Reservation, ...]:
+        """The reservations whose nodes have a taint. The others have a `node_selector`."""
+        return tuple(each for each in self.reservations if not each.node_selector)
+
     def reservation_of(self, taint: Taint) -> Reservation | None:
-        return next((each for each in self.reservations if each.toleration.tolerates(taint)), None)
+        return next((each for each in self.tainted_reservations if each.toleration.tolerates(taint)), None)
 
     def reservations_on(self, labels: Mapping[str, str], taints: Collection[Taint]) -> list[Reservation]:
         """The reservations that a node belongs to, by its labels or its taints."""
-        return [
-            each
-            for each in self.reservations
-            if each.selects(labels) or any(t.repels and each.toleration.tolerates(t) for t in taints)
-        ]
+        by_taint = [self.reservation_of(taint) for taint in taints if taint.repels]
+        return [each for each in self.reservations if each.selects(labels) or each in by_taint]
+
+    def outside_reservations(self, apart_from: Collection[str] = ()) -> Iterator[Pin]:
+        """A node matches one of these pins unless the `node_selector` of another reservation names it."""
+        others = (each for each in self.reservations if each.name not in apart_from)
+        return outside([each.node_selector for each in others if each.node_selector])
 
 
 def parse_config(data: object) -> GpuConfig:
@@ -224,17 +263,7 @@ def section_in(annotation: object) -> type[Section] | None:
 
 
 def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
-    for index, reservation in enumerate(config.reservations):
-        place, toleration = ("reservations", index), reservation.toleration
-        if hardware.tolerates_gpu_taint(toleration, config.resources):
-            yield place, f"every GPU pod tolerates {toleration.key}: use a taint of its own"
-        elif any(map(toleration.overlaps, config.tolerations)):
-            yield place, "`tolerate` covers its taint, which would open its nodes to everyone"
-        elif toleration.effect == "PreferNoSchedule":
-            yield place, "a PreferNoSchedule taint keeps nobody out: use NoSchedule"
-        for earlier in config.reservations[:index]:
-            if earlier.name == reservation.name or earlier.toleration.overlaps(toleration):
-                yield place, f"it has the name or the taint of the earlier reservation {earlier.name}"
+    yield from _reservation_problems(config)
     for index, pool in enumerate(config.pools):
         if hardware.is_dra_resource(pool.resource):
             yield ("pools", index, "resource"), "a pool's GPUs cannot come by DRA"
@@ -247,7 +276,62 @@ def _contradictions(config: GpuConfig) -> Iterator[tuple[Place, str]]:
     if (machines := sum(pool.max_nodes or 0 for pool in config.pools)) > MAX_MACHINES:
         remedy = "leave it out of pools that will never reach it"
         yield ("pools",), f"max_nodes adds up to {machines:,}, and the most is {MAX_MACHINES:,}: {remedy}"
+    yield from _image_problems(config)
     yield from sharing_problems(config.sharing)
+
+
+def _reservation_problems(config: GpuConfig) -> Iterator[tuple[Place, str]]:
+    for index, reservation in enumerate(config.reservations):
+        clashes = (_clash(reservation, earlier) for earlier in config.reservations[:index])
+        for problem in filter(None, (_why_no_reservation(reservation, config), *clashes)):
+            yield ("reservations", index), problem
+    labels = {key for each in config.reservations for key in each.node_selector or ()}
+    if len(labels) > MAX_RESERVING_LABELS or any(
+        islice(config.outside_reservations(), MAX_AVOIDING_TERMS, None)
+    ):
+        problem = "the node selectors combine too many labels for a pod's affinity to rule them out"
+        yield ("reservations",), f"{problem}: let one label name each node's owner"
+
+
+def _why_no_reservation(reservation: Reservation, config: GpuConfig) -> str | None:
+    if reservation.node_selector:
+        return "it has both `node_selector` and `taint`: keep one of them" if reservation.taint else None
+    toleration = reservation.toleration
+    if hardware.tolerates_gpu_taint(toleration, config.resources):
+        return f"every GPU pod tolerates {toleration.key}: use a taint of its own"
+    if any(map(toleration.overlaps, config.tolerations)):
+        return "`tolerate` covers its taint, which would open its nodes to everyone"
+    if toleration.effect == "PreferNoSchedule":
+        return "a PreferNoSchedule taint keeps nobody out: use NoSchedule"
+    return None
+
+
+def _clash(reservation: Reservation, earlier: Reservation) -> str | None:
+    """Selectors with different labels may overlap too, but only the cluster can show that."""
+    ours, theirs = reservation.node_selector, earlier.node_selector
+    if earlier.name == reservation.name or (
+        not (ours or theirs) and earlier.toleration.overlaps(reservation.toleration)
+    ):
+        return f"it has the name or the taint of the earlier reservation {earlier.name}"
+    if ours and theirs and (earlier.selects(ours) or reservation.selects(theirs)):
+        problem = f"its node_selector overlaps that of the earlier reservation {earlier.name}"
+        return f"{problem}: to share nodes, list both groups in one reservation"
+    return None
+
+
+def _image_problems(config: GpuConfig) -> Iterator[tuple[Place, str]]:
+    sections: dict[Place, PodSettings | ModelSettings] = {("pod",): config.pod}
+    sections |= {("models", key): settings for key, settings in config.models.items()}
+    has_images = any(each.images for each in sections.values())
+    for place, section in sections.items():
+        if has_images and "image" in section.override:
+            problem = "this would replace every image, whatever `images` says"
+            yield (*place, "override", "image"), f"{problem}: list each under {describe_place(place)}.images"
+        images = config.pod.images | section.images if section.images else {}
+        for old, new in images.items():
+            if images.get(new, new) != new and (old in section.images or new in section.images):
+                problem = f"{old} becomes {new}, which is itself replaced"
+                yield (*place, "images"), f"{problem}: map each to the image that should run"
 
 
 def _explain(problem: Mapping[str, Any]) -> tuple[Place, str]:

@@ -1,6 +1,7 @@
 """Node selector requirements, matched as Kubernetes matches them."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,26 @@ class Requirement:
 
 Pin = tuple[Requirement, ...]
 """Label requirements that keep a pod on nodes with one kind of GPU."""
+
+
+def outside(selectors: Sequence[Mapping[str, str]]) -> Iterator[Pin]:
+    """Yields pins, of which a node matches one exactly if it matches none of these node selectors.
+
+    Affinity has no "not all of these labels". So the nodes are split by one label at a time, the commonest
+    first, and selectors that differ only in one label's value need no more pins than one does.
+    """
+    if not selectors:
+        yield ()
+    elif all(selectors):
+        values: defaultdict[str, list[str]] = defaultdict(list)
+        for name, value in (item for selector in selectors for item in selector.items()):
+            values[name].append(value)
+        key = min(values, key=lambda name: (-len(values[name]), len(set(values[name])), name))
+        named, others = sorted(set(values[key])), [each for each in selectors if key not in each]
+        yield from ((Requirement(key, "NotIn", tuple(named)), *rest) for rest in outside(others))
+        for value in named:
+            its = [{k: each[k] for k in each if k != key} for each in selectors if each.get(key) == value]
+            yield from ((Requirement(key, "In", (value,)), *rest) for rest in outside(its + others))
 
 
 @dataclass(frozen=True, slots=True)

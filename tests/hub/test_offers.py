@@ -44,6 +44,7 @@ def test_the_shape_of_an_offer(hub, cluster):
             "waiting": 0,
             "startable": 0,
             "startup_seconds": None,
+            "per_gpu": None,
         }
     ]
     assert "Small &lt;b&gt;one&lt;/b&gt;" in hub.user().log_in().form()
