@@ -15,10 +15,11 @@ from tornado.web import HTTPError, authenticated
 
 from gpu_spawner import __version__
 from gpu_spawner.admin.charts import axis, stack
-from gpu_spawner.admin.history import DEFAULT_PERIOD, PERIODS, read_history
+from gpu_spawner.admin.history import DEFAULT_PERIOD, named_periods, period_of, read_history
 from gpu_spawner.admin.overview import Holder, Overview, is_waiter, kind_of, make_overview
 from gpu_spawner.admin.parts import templates_of
 from gpu_spawner.admission.candidates import Drafts
+from gpu_spawner.admission.limits import money
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.admission.wording import duration, listing
 from gpu_spawner.claims.claim import Claim
@@ -27,6 +28,7 @@ from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import Snapshot
 from gpu_spawner.idle.reports import Reports
+from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.kube.cluster import WatchedCluster
 from gpu_spawner.store import LedgerError
 from gpu_spawner.usage.ledger import Ledger
@@ -95,6 +97,12 @@ class _AdminBase(RuntimeHandler[Runtime]):
             raise HTTPError(403, f"This page needs the scopes {listing(ADMIN_SCOPES)}, with no filter.")
         self.set_header("Cache-Control", "no-store")
 
+    @property
+    def period(self) -> str:
+        """The page's links and forms pass two dates on as one period."""
+        first, last = self.get_argument("from", ""), self.get_argument("to", "")
+        return f"{first}..{last}" if first or last else self.get_argument("period", "").lower()
+
     def link(self, route: str, **query: str) -> str:
         given = urlencode({key: value for key, value in query.items() if value})
         return f"{url_path_join(self.hub.base_url, route)}?{given}".removesuffix("?")
@@ -117,7 +125,7 @@ class _AdminBase(RuntimeHandler[Runtime]):
             "admin_now.html",
             overview=overview,
             wanted=wanted,
-            period=self.get_argument("period", ""),
+            period=self.period,
             found=len(found),
             rows=[self._row(holder, overview, users.get(holder.server.user)) for holder in found[:MOST_ROWS]],
             most_rows=MOST_ROWS,
@@ -167,27 +175,33 @@ class AdminHandler(_AdminBase):
     @authenticated
     async def get(self) -> None:
         self.authorize()
-        period = self.get_argument("period", "").lower() or DEFAULT_PERIOD
-        user = self.get_argument("user", "")
-        if period not in PERIODS:
-            raise HTTPError(400, f"period must be {listing(PERIODS, 'or')}.")
+        name, user, now = self.period or DEFAULT_PERIOD, self.get_argument("user", ""), time.time()
+        try:
+            period = period_of(name, now)
+        except InputError as error:
+            raise HTTPError(400, "%s", error) from None
         await self.runtime.first_list()
         await self.runtime.ledger.first_read()
         history, trouble = None, None
         try:
-            history = await read_history(self.runtime.ledger, PERIODS[period], time.time())
+            history = await read_history(self.runtime.ledger, period)
         except LedgerError as error:
             trouble = str(error)
         content = self.render_part(
             "admin.html",
             now=self.render_now(),
-            now_url=self.link(NOW_ROUTE, user=user, period=period),
+            now_url=self.link(NOW_ROUTE, user=user, period=name),
             xsrf=self.xsrf_token.decode(),
             periods={
-                name: (each.title, self.link(ADMIN_ROUTE, period=name, user=user))
-                for name, each in PERIODS.items()
+                key: (each.title, self.link(ADMIN_ROUTE, period=key, user=user))
+                for key, each in named_periods(now).items()
             },
             period=period,
+            period_name=name,
+            page_url=self.link(ADMIN_ROUTE),
+            wanted=user,
+            accounts=self.runtime.cluster.config.accounts,
+            money=money,
             history=history,
             trouble=trouble,
             note=self.template_namespace.get("announcement_gpu_usage"),

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
@@ -13,11 +13,12 @@ from urllib.request import Request, urlopen
 
 import click
 
+from gpu_spawner.admission.limits import money
 from gpu_spawner.admission.wording import printable
 from gpu_spawner.cli.options import plain_errors, print_table
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.usage.period import read_period
-from gpu_spawner.usage.reports import KEYS, Row, to_csv
+from gpu_spawner.usage.reports import KEYS, Row, to_csv, total_of, totals_by, totals_of
 
 _TOKEN = "JUPYTERHUB_API_TOKEN"
 _HUB_SECONDS = 60
@@ -35,6 +36,7 @@ _HUB_SECONDS = 60
 @click.option("--until", metavar="TIME", help="Likewise. A date means its first moment.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, as the hub's usage route does.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV that is safe to open in a spreadsheet.")
+@click.option("--excel", is_flag=True, help="Print that CSV with the mark by which Excel knows UTF-8.")
 def usage(
     hub: str | None,
     ledger: str | None,
@@ -43,16 +45,18 @@ def usage(
     until: str | None,
     as_json: bool,
     as_csv: bool,
+    excel: bool,
 ) -> None:
-    """Show the GPU-hours that servers held, and how many of them were busy."""
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
+    """Show the GPU-hours that servers held, how many of them were busy, and what they cost."""
+    if as_json and (as_csv or excel):
+        raise click.UsageError(f"Give --json or {'--csv' if as_csv else '--excel'}, not both.")
     if hub and ledger:
         raise click.UsageError("Give --hub or --ledger, not both.")
     with plain_errors():
         period = read_period(since, until, time.time())
         if ledger:
-            report: dict[str, Any] = {"usage": _read_ledger(ledger, by, *period)}
+            rows = _read_ledger(ledger, by, *period)
+            report: dict[str, Any] = {"usage": rows, **totals_of(by, rows)}
         elif api := (hub and _api_of(hub)) or os.environ.get("JUPYTERHUB_API_URL"):
             report = _ask_hub(api, {"by": by, "since": since or "", "until": until or ""})
         else:
@@ -63,8 +67,8 @@ def usage(
         )
     if as_json:
         click.echo(json.dumps(report, indent=2))
-    elif as_csv:
-        click.echo(to_csv(by, report["usage"]).encode(), nl=False)
+    elif as_csv or excel:
+        click.echo(to_csv(by, report["usage"], excel).encode(), nl=False)
     else:
         _print(by, report["usage"])
 
@@ -130,17 +134,28 @@ def _print(by: str, rows: Sequence[Row]) -> None:
         return
     idle = {"idle_stops": "IDLE STOPS", "idle_dry_runs": "WOULD STOP"}
     idle = {key: title for key, title in idle.items() if any(row[key] for row in rows)}
+    has_costs = any(row.get("cost") is not None for row in rows)
 
     def cells(row: Row) -> tuple[object, ...]:
-        busy, known = row["busy_gpu_hours"], row["known_gpu_hours"]
+        busy, known, cost = row["busy_gpu_hours"], row["known_gpu_hours"], row.get("cost")
         return (
-            *(row[key] or "(none)" for key in KEYS[by]),
+            *("(none)" if (name := row.get(key, "")) is None else name for key in KEYS[by]),
             row["servers"],
             f"{row['gpu_hours']:.2f}",
             None if busy is None else f"{busy:.2f}",
             f"{busy / known:.0%}" if known else None,
             *(row[key] for key in idle),
+            *["no price" if cost is None else money(cost)] * has_costs,
         )
 
     titles = (*map(str.upper, KEYS[by]), "SERVERS", "GPU-HOURS", "BUSY HOURS", "BUSY", *idle.values())
-    print_table(titles, map(cells, rows))
+    lines = _with_totals(KEYS[by][1], rows) if "account" in KEYS[by] else rows
+    print_table((*titles, *["COST"] * has_costs), map(cells, lines))
+
+
+def _with_totals(second_column: str, rows: Sequence[Row]) -> Iterator[Row]:
+    """Puts each account's rows together, with their total after them."""
+    for total in totals_by("account", rows):
+        yield from (row for row in rows if row["account"] == total["account"])
+        yield {**total, second_column: "(total)"}
+    yield {**total_of(rows), "account": "(total)"}

@@ -75,11 +75,15 @@ claims = Table(
 )
 
 
+def version_of(connection: Connection) -> str | None:
+    if not inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
+
+
 def ensure_current(connection: Connection, may_migrate: bool, may_be_older: bool = False) -> bool:
     """Creates or migrates the ledger, and returns whether it was created. A newer schema is refused."""
-    versions, found = _versions(MIGRATIONS), None
-    if inspect(connection).has_table(VERSION_TABLE):
-        found = connection.scalar(select(table(VERSION_TABLE, column("version_num"))))
+    versions, found = _versions(MIGRATIONS), version_of(connection)
     if found == versions[0]:
         return False
     if found and found not in versions:

@@ -1,6 +1,7 @@
-"""Parses the `since` and `until` options of the usage route and command."""
+"""Parses the `since` and `until` options of the usage route and command, and names a period."""
 
 import re
+import time
 from datetime import UTC, datetime
 
 from gpu_spawner.k8s.documents import InputError
@@ -15,6 +16,14 @@ def read_period(since: str | None, until: str | None, now: float) -> tuple[float
     if until and until.strip() and start > end:
         raise InputError("since is later than until.")
     return start, max(start, end)
+
+
+def file_name(by: str, since: float, until: float) -> str:
+    """Names a report. A period of whole days is named by its first and its last day."""
+    is_in_days = not (since % DAY or until % DAY)
+    form = "%Y-%m-%d" if is_in_days else "%Y-%m-%dT%H%MZ"
+    start, end = (time.strftime(form, time.gmtime(max(0, each))) for each in (since, until - is_in_days))
+    return f"gpu-usage-by-{by.replace(',', '-and-')}-{f'{start}-' if since > 0 else ''}to-{end}.csv"
 
 
 def _moment(name: str, text: str | None, now: float, default: float) -> float:

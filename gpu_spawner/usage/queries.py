@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, true, update
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from gpu_spawner.store.database import Database
-from gpu_spawner.store.schema import records
+from gpu_spawner.store.schema import records, version_of
 from gpu_spawner.usage import sums
 from gpu_spawner.usage.reports import Hours, Row, Summary
 from gpu_spawner.usage.rules import Holding, Record, month_start, week_start
@@ -66,16 +66,22 @@ class Store(Database):
         It works on any schema version, so it can read old backups.
         """
         with self.transaction(may_be_older=True) as connection:
-            return sums.usage(connection, by, since, until, users) if since < until else []
+            version = version_of(connection)
+            return sums.usage(connection, by, since, until, users, version) if since < until else []
 
     def summary(self, since: float, until: float) -> Summary:
         with self.transaction() as connection:
             return sums.summary(connection, since, until)
 
-    def over_time(self, since: float, until: float, spans: int) -> list[Hours]:
-        """Divides the period into `spans` equal parts, and returns the hours in each."""
+    def over_time(
+        self, since: float, until: float, spans: int, grid: tuple[float, float] | None = None
+    ) -> list[Hours]:
+        """Divides the period into `spans` equal parts, and returns the hours in each.
+
+        With `grid`, that longer period is divided instead, and its first and last part may be incomplete.
+        """
         with self.transaction() as connection:
-            return sums.over_time(connection, since, until, spans)
+            return sums.over_time(connection, since, until, spans, grid or (since, until))
 
     def _read(self, which: ColumnElement[bool]) -> list[Record]:
         query = select(records).where(which).order_by(records.c.started_at)

@@ -10,14 +10,21 @@ from typing import Any
 
 from gpu_spawner.admission.wording import printable
 
-KEYS = {"user": ("user", "model", "mode"), "group": ("group", "model", "mode"), "model": ("model", "mode")}
+KEYS = {
+    "user": ("user", "model", "mode"),
+    "group": ("group", "model", "mode"),
+    "model": ("model", "mode"),
+    "account": ("account", "model", "mode"),
+    "account,user": ("account", "user", "model", "mode"),
+}
 """The columns that identify a row, for each value of `by`."""
-FIGURES = ("gpu_hours", "busy_gpu_hours", "known_gpu_hours", "servers", "idle_stops", "idle_dry_runs")
+FIGURES = ("gpu_hours", "busy_gpu_hours", "known_gpu_hours", "servers", "idle_stops", "idle_dry_runs", "cost")
+_MAY_BE_UNKNOWN = ("busy_gpu_hours", "cost")
 # A spreadsheet treats a cell that starts with one of these as a formula, some also the full-width forms.
 _FORMULA_SIGNS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 Row = dict[str, Any]
-Figures = Mapping[tuple[str | None, ...], Sequence[float]]
+Figures = Mapping[tuple[str | None, ...], Sequence[Any]]
 """Maps the values of a row's `KEYS` to the values of its `FIGURES`."""
 
 
@@ -43,50 +50,99 @@ class Hours:
 
 @dataclass(frozen=True, slots=True)
 class Summary:
-    """Totals for the admin page. Both lists are sorted by hours held, largest first."""
+    """Totals for the admin page. The lists are sorted by hours held, largest first."""
 
     by_user: list[tuple[str, Hours]]
     by_model: list[tuple[str, Hours]]
     idle_stops: int
     idle_dry_runs: int
+    bill: list[Row]
+    """A row for each account and user, with their `FIGURES`."""
+
+
+def plus(one: float | None, other: float | None) -> float | None:
+    """Adds figures that may be unknown. The sum is unknown only if both are."""
+    return other if one is None else one if other is None else one + other
 
 
 def make_rows(by: str, totals: Figures) -> list[Row]:
     """Returns the rows of a report, with the most GPU-hours first."""
-    rows: list[Row] = []
-    for key, (held, busy, known, *counts) in totals.items():
-        figures = (round(held, 6), round(busy, 6) if known else None, round(known, 6), *map(int, counts))
-        rows.append(dict(zip((*KEYS[by], *FIGURES), (*key, *figures), strict=True)))
+    return _sorted([_row(KEYS[by], key, figures) for key, figures in totals.items()], KEYS[by])
+
+
+def _row(columns: Sequence[str], key: Sequence[str | None], figures: Sequence[Any]) -> Row:
+    held, busy, known, *counts, cost = figures
+    hours = round(held, 6), round(busy, 6) if known else None, round(known, 6)
+    values = (*key, *hours, *map(int, counts), cost and round(cost, 6))
+    return dict(zip((*columns, *FIGURES), values, strict=True))
+
+
+def _sorted(rows: list[Row], columns: Sequence[str]) -> list[Row]:
     # The sort key is flat, because thousands of nested tuples trigger a full garbage collection, which pauses
     # the hub.
-    return sorted(rows, key=lambda row: (-row["gpu_hours"], *(row[key] or "" for key in KEYS[by])))
+    return sorted(rows, key=lambda row: (-row["gpu_hours"], *(row[key] or "" for key in columns)))
+
+
+def total_of(rows: Sequence[Row]) -> Row:
+    total: Row = {}
+    for name in FIGURES:
+        known = [row[name] for row in rows if row.get(name) is not None]
+        total[name] = round(sum(known), 6) if known or name not in _MAY_BE_UNKNOWN else None
+    return total
+
+
+def totals_by(column: str, rows: Iterable[Row]) -> list[Row]:
+    """Adds up the rows that have the same value in this column."""
+    parts = defaultdict(list)
+    for row in rows:
+        parts[row[column]].append(row)
+    return _sorted([{column: value, **total_of(part)} for value, part in parts.items()], [column])
+
+
+def totals_of(by: str, rows: Sequence[Row]) -> dict[str, Any]:
+    """The totals of a report. One by group has none, since a server is in the row of each of its groups."""
+    accounts = {"accounts": totals_by("account", rows)} if "account" in KEYS[by] else {}
+    return {**accounts, "total": None if by == "group" else total_of(rows)}
 
 
 def make_summary(totals: Iterable[Sequence[Any]]) -> Summary:
-    """Adds up `totals`, each of which is a user and a model followed by their `FIGURES`."""
+    """Adds up `totals`, each of which is a user, a model and an account followed by their `FIGURES`."""
     by_user: defaultdict[str, Hours] = defaultdict(Hours)
     by_model: defaultdict[str, Hours] = defaultdict(Hours)
+    by_payer: dict[tuple[str | None, str], Sequence[Any]] = {}
     idle_stops = idle_dry_runs = 0
-    for user, model, held, used, known, _, stops, dry_runs in totals:
+    for user, model, account, *figures in totals:
+        held, used, known, _, stops, dry_runs, _ = figures
         hours = Hours(held, used, known)
         by_user[user] += hours
         by_model[model] += hours
         idle_stops += stops
         idle_dry_runs += dry_runs
-    return Summary(_ranked(by_user), _ranked(by_model), idle_stops, idle_dry_runs)
+        earlier = by_payer.get((account, user))
+        by_payer[account, user] = list(map(plus, earlier, figures)) if earlier else figures
+    columns = "account", "user"
+    bill = _sorted([_row(columns, key, figures) for key, figures in by_payer.items()], columns)
+    return Summary(_ranked(by_user), _ranked(by_model), idle_stops, idle_dry_runs, bill)
 
 
 def _ranked(totals: Mapping[str, Hours]) -> list[tuple[str, Hours]]:
     return sorted(totals.items(), key=lambda item: (-item[1].held, item[0]))
 
 
-def to_json(rows: Iterable[Row], is_current: bool) -> str:
+def to_json(by: str, rows: Sequence[Row], is_current: bool) -> str:
     # Each row is encoded separately, because one large `json.dumps` would hold the GIL until it finished.
-    return f'{{"usage": [{", ".join(map(json.dumps, rows))}], "is_current": {json.dumps(is_current)}}}'
+    rest = json.dumps({**totals_of(by, rows), "is_current": is_current})
+    return f'{{"usage": [{", ".join(map(json.dumps, rows))}], {rest.removeprefix("{")}'
 
 
-def to_csv(by: str, rows: Iterable[Row]) -> str:
+def to_csv(by: str, rows: Iterable[Row], for_excel: bool = False) -> str:
+    """Excel reads UTF-8 only after a byte order mark, which some programs take for part of the first name.
+
+    So the reports that were released without the mark have it only on request.
+    """
     columns, text = (*KEYS[by], *FIGURES), io.StringIO()
+    if for_excel or "account" in columns:
+        text.write("\ufeff")
     writer = csv.writer(text)
     writer.writerow(columns)
     writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)

@@ -14,7 +14,7 @@ from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.store import LedgerError
 from gpu_spawner.store.threads import in_thread
 from gpu_spawner.usage.ledger import Ledger
-from gpu_spawner.usage.period import read_period
+from gpu_spawner.usage.period import file_name, read_period
 from gpu_spawner.usage.reports import KEYS, to_csv, to_json
 
 USAGE_SCOPE = "read:servers"
@@ -27,7 +27,7 @@ class Runtime(Protocol):
 class UsageHandler(GpuApiHandler[Runtime]):
     async def get(self) -> None:
         users = visible_users(self)
-        by, form = self._choice("by", *KEYS), self._choice("format", "json", "csv")
+        by, form = self._choice("by", *KEYS), self._choice("format", "json", "csv", "excel")
         try:
             period = read_period(self.get_argument("since", ""), self.get_argument("until", ""), time.time())
         except InputError as error:
@@ -39,18 +39,18 @@ class UsageHandler(GpuApiHandler[Runtime]):
             # Only the log gets the error, because it says where the database is.
             self.log.warning("%s", error)
             raise HTTPError(503, "The ledger cannot be read at the moment. The hub's log says why.") from None
-        if form == "csv":
+        if form != "json":
             self.set_header("Content-Type", "text/csv; charset=utf-8")
-            self.set_header("Content-Disposition", f'attachment; filename="gpu-usage-by-{by}.csv"')
-            self.write(await in_thread(lambda: to_csv(by, rows)))
+            self.set_header("Content-Disposition", f'attachment; filename="{file_name(by, *period)}"')
+            self.write(await in_thread(lambda: to_csv(by, rows, form == "excel")))
         else:
             is_current = ledger.is_writing
-            self.write(await in_thread(lambda: to_json(rows, is_current)))
+            self.write(await in_thread(lambda: to_json(by, rows, is_current)))
 
     def _choice(self, name: str, default: str, *others: str) -> str:
         value: str = self.get_argument(name, "").lower() or default
         if value not in (default, *others):
-            raise HTTPError(400, f"{name} must be one of: {', '.join((default, *others))}.")
+            raise HTTPError(400, f"{name} must be one of: {', '.join(map(repr, (default, *others)))}.")
         return value
 
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Collection, Sequence
-from operator import add
 from typing import Any
 
 from sqlalchemy import (
@@ -11,15 +10,17 @@ from sqlalchemy import (
     Double,
     Integer,
     Select,
+    Text,
     case,
     cast,
     func,
     literal_column,
+    null,
     select,
 )
 
 from gpu_spawner.store.schema import records
-from gpu_spawner.usage.reports import Figures, Hours, Row, Summary, make_rows, make_summary
+from gpu_spawner.usage.reports import KEYS, Figures, Hours, Row, Summary, make_rows, make_summary, plus
 from gpu_spawner.usage.rules import HOUR
 
 Expression = ColumnElement[Any]
@@ -27,7 +28,15 @@ _c = records.c
 # Appending an empty string hides the column's index from SQLite. If it grouped by the bare column, it would
 # read the whole table in the order of that index, however short the period.
 _USER = _c.user_name.concat(literal_column("''"))
-_WHO: dict[str, list[Expression]] = {"user": [_USER], "group": [_c.group_names], "model": []}
+_COLUMNS: dict[str, Expression] = {
+    "user": _USER,
+    "group": _c.group_names,
+    "account": _c.account,
+    "model": _c.model,
+    "mode": _c.mode,
+    "price": _c.price,
+}
+_COLUMNS_OF_VERSION_1 = {**_COLUMNS, "account": cast(null(), Text), "price": _c.cards * null()}
 
 
 def greatest(one: Any, other: Any) -> Expression:
@@ -50,21 +59,28 @@ def _total(value: Expression) -> Expression:
     return func.coalesce(func.sum(value), 0.0)
 
 
-def _figures(keys: list[Expression], since: float, until: float) -> Select[Any]:
+def _figures(keys: list[Expression], price: Expression, since: float, until: float) -> Select[Any]:
     """Selects the keys and then the `FIGURES`. SQLite sorts faster if the first key has the most values."""
     seconds = least(_c.ended_at, until) - greatest(_c.started_at, since)
     hours = [_total(rate * seconds) for rate in _rates()]
     marks = (_c.idle_stop_at, _c.idle_dry_run_at)
     idle = [func.count(case(((at >= since) & (at < until), 1))) for at in marks]
-    query = select(*keys, *hours, func.count(), *idle)
+    cost = func.sum(price * _c.cards / float(HOUR) * seconds)
+    query = select(*keys, *hours, func.count(), *idle, cost)
     return query.where(_c.ended_at > since, _c.started_at < until).group_by(*keys)
 
 
 def usage(
-    connection: Connection, by: str, since: float, until: float, users: Collection[str] | None
+    connection: Connection,
+    by: str,
+    since: float,
+    until: float,
+    users: Collection[str] | None,
+    version: str | None,
 ) -> list[Row]:
-    keys = [*_WHO[by], _c.model, _c.mode]
-    query = _figures(keys, since, until)
+    columns = _COLUMNS_OF_VERSION_1 if version == "1" else _COLUMNS
+    keys = [columns[name] for name in KEYS[by]]
+    query = _figures(keys, columns["price"], since, until)
     if users is not None:
         query = query.where(_c.user_name.in_(users))
     totals = {row[: len(keys)]: row[len(keys) :] for row in connection.execute(query).all()}
@@ -73,22 +89,25 @@ def usage(
 
 def _for_each_group(totals: Figures) -> Figures:
     """Splits totals by group. A record lists all of its user's groups, and counts toward each of them."""
-    split: dict[tuple[str | None, ...], Sequence[float]] = {}
+    split: dict[tuple[str | None, ...], Sequence[Any]] = {}
     for (groups, *rest), figures in totals.items():
         for group in json.loads(groups or "[]") or [None]:
             key = (group, *rest)
-            split[key] = list(map(add, split[key], figures)) if key in split else figures
+            split[key] = list(map(plus, split[key], figures)) if key in split else figures
     return split
 
 
 def summary(connection: Connection, since: float, until: float) -> Summary:
-    return make_summary(connection.execute(_figures([_USER, _c.model], since, until)).all())
+    query = _figures([_USER, _c.model, _c.account], _c.price, since, until)
+    return make_summary(connection.execute(query).all())
 
 
-def over_time(connection: Connection, since: float, until: float, spans: int) -> list[Hours]:
+def over_time(
+    connection: Connection, since: float, until: float, spans: int, grid: tuple[float, float]
+) -> list[Hours]:
     """Returns the hours in each span. The database sums records that share their first and last span."""
-    width = (until - since) / spans
-    start, end = greatest(_c.started_at, since) - since, least(_c.ended_at, until) - since
+    origin, width = grid[0], (grid[1] - grid[0]) / spans
+    start, end = greatest(_c.started_at, since) - origin, least(_c.ended_at, until) - origin
 
     def span_of(offset: Expression) -> Expression:
         # PostgreSQL needs `floor`, because its cast rounds. SQLite's cast truncates, and SQLAlchemy's `floor`
@@ -99,7 +118,7 @@ def over_time(connection: Connection, since: float, until: float, spans: int) ->
     keys = [span_of(start).label("first_span"), span_of(end).label("last_span")]
     sums = [_total(term) for rate in _rates() for term in (rate, rate * start, rate * end)]
     query = select(*keys, *sums).where(_c.ended_at > since, _c.started_at < until)
-    # The extra span takes the records that end exactly at `until`.
+    # The extra span takes the records that end exactly where the grid does.
     totals = [[0.0] * (spans + 1) for _ in _rates()]
     for first, last, *values in connection.execute(query.group_by("first_span", "last_span")).all():
         for kind, hours in enumerate(totals):

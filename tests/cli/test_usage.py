@@ -41,14 +41,32 @@ def test_the_table(ledger):
     assert "No GPU-hours" in usage("--ledger", ledger, "--until", "2026-03-02").stdout
 
 
+def test_a_bill(ledger):
+    paid = {"account": "vision", "price": 100}
+    Store(str(ledger)).add([record("josé", 0, 10, **paid), record("ada", 2, 6, SHARED_T4, **paid)])
+    table = usage("--ledger", ledger, "--by", "account,user", "--until", "2026-03-03").stdout
+    assert [" ".join(line.split()) for line in table.splitlines()] == [
+        "ACCOUNT USER MODEL MODE SERVERS GPU-HOURS BUSY HOURS BUSY COST",
+        "(none) ada A100 exclusive 1 48.00 6.40 40% no price",
+        "(none) =[red] T4 shared 1 0.50 unknown unknown no price",
+        "(none) (total) 2 48.50 6.40 40% no price",
+        "vision josé A100 exclusive 1 20.00 unknown unknown 2,000.00",
+        "vision ada T4 shared 1 1.00 unknown unknown 100.00",
+        "vision (total) 2 21.00 unknown unknown 2,100.00",
+        "(total) 4 69.50 6.40 40% 2,100.00",
+    ]
+    assert json.loads(usage("--ledger", ledger, "--json").stdout)["total"]["cost"] == 2100
+    assert "\njosé," in usage("--ledger", ledger, "--excel").stdout_bytes.decode("utf-8-sig")
+
+
 def test_json_and_csv_leave_the_file_as_it_was(ledger):
     before = ledger.read_bytes()
     (row,) = json.loads(usage("--ledger", ledger, "--json", "--since", "2026-03-03").stdout)["usage"]
     assert (row["user"], row["gpu_hours"], row["busy_gpu_hours"]) == ("ada", 12, 1.6)
     url = f"sqlite:///{ledger.rename(moved := ledger.with_name('plain.sqlite'))}"
     assert usage("--ledger", url, "--csv").stdout.splitlines()[1:] == [
-        "ada,A100,exclusive,60,8,20,1,1,0",
-        "'=[red] ,T4,shared,0.5,,0,1,0,0",
+        "ada,A100,exclusive,60,8,20,1,1,0,",
+        "'=[red] ,T4,shared,0.5,,0,1,0,0,",
     ]
     assert moved.read_bytes() == before
 

@@ -148,6 +148,7 @@ def test_the_ledger(url):
             connection.exec_driver_sql(statement)
     backup = Store(url, is_owner=False)  # as `gpu-spawner usage --ledger` reads it, with no migration
     assert [row["gpu_hours"] for row in backup.usage("user", 0, at(99))] == [20, 2, 0.5]
+    assert [(row["account"], row["cost"]) for row in backup.usage("account", 0, at(99))] == [(None, None)] * 3
     store = Store(url)
     expected = [
         record("ada", 0, 10, groups=["ml", "équipe"], known=5, busy=1, server="train", idle_stop_at=at(9.5)),

@@ -170,7 +170,7 @@ def test_an_admin_sees_who_holds_what_and_stops_an_idle_server(hub, cluster):
         assert (round(unused / used, 2), round(unknown / used, 2)) == (3, 2)
         with page.expect_download() as download:
             page.get_by_role("link", name="by model").click()
-        first = next(csv.DictReader(Path(download.value.path()).read_text().splitlines()))
+        first = next(csv.DictReader(Path(download.value.path()).read_text("utf-8-sig").splitlines()))
         assert (first["model"], first["gpu_hours"]) == ("T4", "300")
 
         page.get_by_role("link", name="24 hours").click()

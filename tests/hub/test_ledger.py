@@ -69,8 +69,8 @@ def test_scopes_decide_whose_usage_is_seen(hub, store):
     sheet = hub.api("GET", "/gpu/usage", params={"format": "csv", "until": "2026-03-03"})
     assert sheet.headers["Content-Type"] == "text/csv; charset=utf-8"
     assert sheet.text.splitlines()[:2] == [
-        "user,model,mode,gpu_hours,busy_gpu_hours,known_gpu_hours,servers,idle_stops,idle_dry_runs",
-        "'=deleted,A100,exclusive,2,,0,1,0,0",
+        "user,model,mode,gpu_hours,busy_gpu_hours,known_gpu_hours,servers,idle_stops,idle_dry_runs,cost",
+        "'=deleted,A100,exclusive,2,,0,1,0,0,",
     ]
     for address, token, expected in (
         (f"{hub.url}/home", ADMIN_TOKEN, sheet.text.replace("\r", "")),

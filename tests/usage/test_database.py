@@ -13,7 +13,7 @@ from sqlalchemy import inspect
 from gpu_spawner.store import LedgerError, schema
 from gpu_spawner.store.location import describe, folder_of, make_engine
 from gpu_spawner.usage.queries import Store
-from gpu_spawner.usage.reports import Hours
+from gpu_spawner.usage.reports import KEYS, Hours, total_of, totals_of
 from gpu_spawner.usage.rules import HOUR, WEEK
 from gpu_spawner.usage.samples import made_up_records
 from tests.support.records import MONDAY, SHARED_T4, at, record
@@ -41,6 +41,7 @@ def store(url):
 
 
 def figures(rows):
+    assert all(row.pop("cost") is None for row in rows)
     return [tuple(row.values()) for row in rows]
 
 
@@ -71,6 +72,7 @@ def test_usage_by_user_group_and_model(store):
         "servers": 2,
         "idle_stops": 1,
         "idle_dry_runs": 0,
+        "cost": None,
     }
     assert figures(store.usage("user", 0, at(99), {"bob", "cy"})) == [
         ("bob", "T4", "shared", 2, None, 0, 1, 0, 1),
@@ -88,6 +90,34 @@ def test_usage_by_user_group_and_model(store):
     store.add([*paid, record("eve", 1, 2, account="ml"), record("eve", 160, 170)])
     assert store.recent(at(200))[0] == paid[1]
     assert store.recent_claims(at(200)) == {"dee-1", "eve-160"}
+
+
+def test_a_bill_has_the_prices_first_recorded_and_its_rows_add_up_to_the_whole(store):
+    paid = [
+        record("ada", 30, 40, groups=["ml", "staff"], account="ml", price=1.5),
+        record("ada", 41, 42, groups=["ml"], account="ml", price=4),
+        record("bob", 30, 38, SHARED_T4, account="ml", price=0.5),
+        record("bob", 40, 41, account="ML", price=0),
+    ]
+    store.add(paid)
+    store.add([replace(each, account="other", price=99) for each in paid])
+
+    def costs(by, since=0):
+        rows = store.usage(by, since, at(99))
+        return [(*(row[key] for key in KEYS[by][:-1]), row["gpu_hours"], row["cost"]) for row in rows]
+
+    assert costs("account,user", at(35)) == [
+        ("ml", "ada", "A100", 12, 23),
+        ("ML", "bob", "A100", 2, 0),
+        ("ml", "bob", "T4", 0.75, 0.375),
+    ]
+    assert costs("group")[:2] == [("ml", "A100", 46, 38), ("staff", "A100", 40, 30)]
+    totals = totals_of("account", store.usage("account", 0, at(99)))
+    by_account = [(row["account"], row["gpu_hours"], row["cost"]) for row in totals["accounts"]]
+    assert by_account == [(None, 26, None), ("ml", 24, 39), ("ML", 2, 0)]
+    assert totals["total"] == total_of(store.usage("model", 0, at(99)))
+    assert totals["total"] == total_of(store.summary(0, at(99)).bill)
+    assert (totals["total"]["servers"], totals["total"]["cost"]) == (8, 39)
 
 
 def test_only_the_records_of_that_very_user_change_hands(store):

@@ -13,7 +13,7 @@ from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.sandbox.objects import node, nvidia_node
 from gpu_spawner.usage import buffer
 from gpu_spawner.usage.buffer import Buffer
-from gpu_spawner.usage.period import read_period
+from gpu_spawner.usage.period import file_name, read_period
 from gpu_spawner.usage.reports import make_rows, to_csv
 from gpu_spawner.usage.rules import Holding, holding_of, week_start
 from tests.support.nodes import GPU, a100, t4
@@ -184,9 +184,20 @@ def test_bad_settings_are_refused(config):
     ],
 )
 def test_no_cell_of_the_csv_is_a_formula(name, cell):
-    text = to_csv("user", make_rows("user", {(name, name, "mig"): (0.00001, 0, 0, 1, 0, 0)}))
+    text = to_csv("user", make_rows("user", {(name, name, "mig"): (0.00001, 0, 0, 1, 0, 0, None)}))
     _, row = csv.reader(io.StringIO(text))
-    assert row == [cell, cell, "mig", "0.00001", "", "0", "1", "0", "0"]
+    assert row == [cell, cell, "mig", "0.00001", "", "0", "1", "0", "0", ""]
+
+
+def test_a_csv_has_the_mark_for_excel_unless_it_was_released_without():
+    assert [to_csv(by, [])[0] for by in ("user", "account", "account,user")] == ["u", "\ufeff", "\ufeff"]
+    assert to_csv("user", [], for_excel=True).startswith("\ufeffuser,")
+
+
+def test_a_csv_is_named_for_its_period():
+    assert file_name("user", MONDAY, at(168)) == "gpu-usage-by-user-2026-03-02-to-2026-03-08.csv"
+    assert file_name("model", at(1), at(24)) == "gpu-usage-by-model-2026-03-02T0100Z-to-2026-03-03T0000Z.csv"
+    assert file_name("group", -(10**12), at(9.5)) == "gpu-usage-by-group-to-2026-03-02T0930Z.csv"
 
 
 def test_times():
