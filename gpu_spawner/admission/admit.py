@@ -1,9 +1,14 @@
 """Judges a request against a snapshot of the cluster, for the form, links, REST and commands alike."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from gpu_spawner.admission.affinity import pins_for, preference_for, tolerations_for
+from gpu_spawner.admission.affinity import (
+    off_reservations,
+    pins_for,
+    preference_for,
+    tolerations_for,
+)
 from gpu_spawner.admission.candidates import (
     Candidate,
     Drafts,
@@ -20,7 +25,7 @@ from gpu_spawner.admission.request import Request
 from gpu_spawner.admission.verdicts import Reason, Refusal, Verdict
 from gpu_spawner.admission.wording import Message, free_instead, gpus, kind_name, subject
 from gpu_spawner.cluster.pods import Demand
-from gpu_spawner.cluster.snapshot import Snapshot, Want
+from gpu_spawner.cluster.snapshot import CandidateKey, Snapshot, Want
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus.discovery import MODES, Gpu
 
@@ -45,6 +50,7 @@ def admit(
     except Refused as refused:
         return refusal_with_offers(refused.reason, refused.why, everywhere, snapshot, allowance)
     tiers = candidates.cached("tiers", lambda: _tiers(candidates, request))
+    kept = kept_from(request.count, candidates, snapshot)
     with_room = (
         tier[0] for tier in tiers if any(fits(request.count, candidate, snapshot) for candidate in tier)
     )
@@ -53,13 +59,11 @@ def admit(
         starts_machine = bool(best.node.planned_by) and not any(
             fits(request.count, s, snapshot) for s in running
         )
-    elif request.wait and config.pod.scheduler:  # the pod waits in that scheduler's queue
-        gpu, starts_machine = tiers[0][0].gpu, False
+    elif request.wait and config.pod.scheduler and (open_ := _first_not_kept(tiers, kept)):
+        gpu, starts_machine = open_.gpu, False  # the pod waits in that scheduler's queue
     else:
         full = why_none_fits(request, candidates, snapshot)
         return refusal_with_offers(full.reason, full.why, everywhere, snapshot, allowance)
-
-    kept = kept_from(request.count, candidates, snapshot)
 
     def grant() -> Grant:
         # The grant allows every node of this kind, even a full one, because the scheduler's view is fresher
@@ -71,13 +75,14 @@ def admit(
             and candidate.key not in kept
             and (candidate.node.planned_by or not starts_machine)
         ]
+        pins = pins_for(chosen, everywhere, snapshot, kept)
         return Grant(
             resource=gpu.resource,
             count=request.count,
             gpu=gpu,
             shared=gpu.sharing is not None,
             tolerations=tolerations_for(gpu.resource, chosen, config, allowance),
-            pins=pins_for(chosen, everywhere, snapshot, kept),
+            pins=off_reservations(pins, chosen, config, allowance),
             preferred=preference_for(chosen),
             reservations=allowance.reservations,
             startup_seconds=startup_seconds(chosen),
@@ -191,6 +196,10 @@ def _tiers(candidates: Sequence[Candidate], request: Request) -> list[list[Candi
         tier = candidate.gpu, candidate.is_reserved, not candidate.node.planned_by
         tiers.setdefault(tier, []).append(candidate)
     return sorted(tiers.values(), key=lambda tier: preference(tier[0], bool(request.min_memory_gb)))
+
+
+def _first_not_kept(tiers: Sequence[Sequence[Candidate]], kept: Container[CandidateKey]) -> Candidate | None:
+    return next((candidate for tier in tiers for candidate in tier if candidate.key not in kept), None)
 
 
 def preference(candidate: Candidate, needs_memory: bool = False) -> tuple[object, ...]:

@@ -42,6 +42,20 @@ def pins_for(
     return (*running, *planned) if all(running) else ()  # a ResourceClaim needs no pin
 
 
+def off_reservations(
+    pins: tuple[Pin, ...], candidates: Sequence[Candidate], config: GpuConfig, allowance: Allowance
+) -> tuple[Pin, ...]:
+    """The same pins, less the nodes that others have reserved by a `node_selector`."""
+    if (ways := list(config.outside_reservations(allowance.reservations))) == [()]:
+        return pins
+
+    def is_of_use(way: Pin) -> bool:
+        return any(all(each.matches(candidate.node.labels) for each in way) for candidate in candidates)
+
+    useful = list(filter(is_of_use, ways)) or ways
+    return tuple((*pin, *way) for pin in pins or ((),) for way in useful)
+
+
 def _unwanted(
     candidates: Sequence[Candidate],
     everywhere: Sequence[Candidate],
@@ -121,7 +135,7 @@ def tolerations_for(
                 is_pools_taint(taint, candidate.node, config) and not config.reservation_of(taint)
             ):
                 seen.add(Toleration.of(taint))
-    reserved = (each.toleration for each in config.reservations if each.name in allowance.reservations)
+    reserved = (e.toleration for e in config.tainted_reservations if e.name in allowance.reservations)
     usual = hardware.usual_toleration(resource)
     return tuple(dict.fromkeys((usual, *sorted(seen, key=str), *config.tolerations, *reserved)))
 

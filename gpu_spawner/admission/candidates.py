@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_spawner.admission.limits import ANYONE, Allowance
+from gpu_spawner.admission.sizing import NO_FLOOR, Floor, floors_of
 from gpu_spawner.admission.wording import Message, access, listing, worded
 from gpu_spawner.cluster.fleet import CachingTuple
 from gpu_spawner.cluster.nodes import Node
@@ -33,6 +34,8 @@ class Candidate:
     is_reserved: bool
     is_by_alias: bool = False
     """Whether the pod asks for an extended resource that DRA serves, and has no claim to choose by."""
+    floor: Floor = NO_FLOOR
+    """The least CPU and memory for each of these GPUs. `draft` has enough for one, until it is `sized`."""
 
     @property
     def gpu(self) -> Gpu:
@@ -66,6 +69,9 @@ def why_closed(node: Node, draft: Demand, config: GpuConfig, allowance: Allowanc
     """Why this pod could not use the node even if the node were well."""
     if not draft.selects(node):
         return worded(NOT_SELECTED)
+    for each in config.reservations:
+        if each.name not in allowance.reservations and each.selects(node.labels):
+            return f"is reserved for {each.name}"
     for taint in (taint for taint in node.taints if taint.repels):
         if reservation := config.reservation_of(taint):
             if reservation.name not in allowance.reservations:
@@ -101,13 +107,31 @@ def find_candidates(
         by_model,
         allowance.models,
         allowance.modes,
+        allowance.kinds,
         allowance.reservations,
         config,
         snapshot.startable_nodes,
     )
-    return snapshot.fleet.cached(
-        key, lambda: CachingTuple(_candidates_on(snapshot.gpu_nodes, by_model, config, allowance))
-    )
+
+    def find() -> Candidates:
+        floors = floors_of(snapshot, config)
+        found = _candidates_on(snapshot.gpu_nodes, by_model, config, allowance)
+        found = (replace(each, floor=floors[each.gpu]) if each.gpu in floors else each for each in found)
+        return CachingTuple(sized(1, found))
+
+    return snapshot.fleet.cached(key, find)
+
+
+def sized(count: int, candidates: Iterable[Candidate]) -> list[Candidate]:
+    """The candidates with the CPU and memory that this many GPUs come with. Equal drafts stay one object."""
+    drafts: dict[tuple[int, Floor], Demand] = {}
+
+    def resized(candidate: Candidate) -> Candidate:
+        if (key := (id(candidate.draft), candidate.floor)) not in drafts:
+            drafts[key] = candidate.floor.times(count).under(candidate.draft)
+        return replace(candidate, draft=drafts[key])
+
+    return [resized(candidate) if any(candidate.floor) else candidate for candidate in list(candidates)]
 
 
 def _candidates_on(
@@ -115,12 +139,13 @@ def _candidates_on(
 ) -> Iterator[Candidate]:
     models = allowance.allowed_models(by_model)
     for node in nodes:
-        is_reserved = bool(allowance.reservations) and any(map(config.reservation_of, node.taints))
+        is_reserved = bool(allowance.reservations) and bool(config.reservations_on(node.labels, node.taints))
         for supply in node.supplies:
             for draft in by_model[supply.gpu.model]:
                 if not (hidden := why_hidden(node, draft, config, allowance)):
                     break
             is_allowed = supply.gpu.model in models and allowance.allows_mode(supply.gpu.mode)
+            is_allowed &= allowance.kinds is None or supply.gpu in allowance.kinds
             yield Candidate(node, supply, draft, hidden, is_allowed, is_reserved)
 
 
@@ -173,4 +198,6 @@ def display_order(gpu: Gpu) -> tuple[object, ...]:
 def describe_limit(allowance: Allowance) -> str:
     models = listing(allowance.models, "or") if allowance.models else ""
     modes = f"with {access(allowance.modes)}" if allowance.modes else ""
-    return " ".join(filter(None, ("Your limit allows only", models, "GPUs", modes)))
+    groups = listing(allowance.groups_behind("models", "modes"))
+    whose = f"Your limit as a member of {groups}" if groups else "Your limit"
+    return " ".join(filter(None, (whose, "allows only", models, "GPUs", modes)))

@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from gpu_spawner.admission.candidates import NOT_SELECTED, TAINTED, Candidate, Candidates, describe_limit
+from gpu_spawner.admission.candidates import (
+    NOT_SELECTED,
+    TAINTED,
+    Candidate,
+    Candidates,
+    describe_limit,
+    sized,
+)
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.request import Request, quote
 from gpu_spawner.admission.unusable import why_not_offered
@@ -84,6 +91,7 @@ def suitable(
         lambda: {"count": request.count, "most": max(each.at_most(each.supply.units) for each in candidates)},
         plain="You asked for {count}, but one server can have at most {most} of the {kind} GPUs.",
     )
+    candidates = sized(request.count, candidates)
     narrow(
         lambda candidate: not _beyond_capacity(candidate),
         "No node with {kind} GPUs is large enough: the {pod} needs {shortage}.",

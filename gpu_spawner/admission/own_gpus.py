@@ -11,7 +11,12 @@ from gpu_spawner.admission.admit import (
     startup_seconds,
     want_of,
 )
-from gpu_spawner.admission.affinity import pins_for, preference_for, tolerations_for
+from gpu_spawner.admission.affinity import (
+    off_reservations,
+    pins_for,
+    preference_for,
+    tolerations_for,
+)
 from gpu_spawner.admission.candidates import (
     Candidate,
     by_kind,
@@ -19,13 +24,14 @@ from gpu_spawner.admission.candidates import (
     find_candidates,
     places_of,
     serving,
+    sized,
 )
 from gpu_spawner.admission.filters import Refused, fits, kept_from, why_none_fits
 from gpu_spawner.admission.grant import Grant
 from gpu_spawner.admission.limits import ANYONE, Allowance
 from gpu_spawner.admission.request import Request
 from gpu_spawner.admission.verdicts import Refusal, Verdict
-from gpu_spawner.admission.wording import gpus, subject
+from gpu_spawner.admission.wording import gpus, listing, subject
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.pools import may_grow
 from gpu_spawner.cluster.snapshot import CandidateKey, Snapshot, Want
@@ -64,12 +70,16 @@ def adopt(
         return Refusal("limit", cause)
     count = demand.requests[resource]
     everywhere = find_candidates(snapshot, lambda _: [demand], config, allowance)
-    candidates = [candidate for candidate in serving(resource, everywhere) if not candidate.hidden]
-    is_limited = allowance.models is not None or allowance.modes is not None
+    candidates = [
+        candidate for candidate in sized(count, serving(resource, everywhere)) if not candidate.hidden
+    ]
+    is_limited = any(each is not None for each in (allowance.models, allowance.modes, allowance.kinds))
     # Where DRA serves the resource from several models on one node, the pod may get any mix of them.
     is_mixed = any(len(candidate.node.supplies_of(resource)) > 1 for candidate in candidates)
     can_tell = not is_queued and not is_mixed
     try:
+        if not candidates and (name := _reservation_of_all(resource, everywhere, config)):
+            raise Refused("impossible", f"This profile's GPUs are reserved for {name}.")
         if is_limited:
             if not snapshot.is_readable:
                 return UNREADABLE
@@ -90,13 +100,14 @@ def adopt(
     best = _best_free(count, candidates, demand, snapshot) if may_choose else None
     candidates = [candidate for candidate in candidates if not best or candidate.gpu == best.gpu]
     kinds = list(by_kind(candidates))
+    pins = pins_for(candidates, everywhere, snapshot, kept) if is_limited or kept or best else ()
     return Grant(
         resource=resource,
         count=count,
         gpu=kinds[0] if len(kinds) == 1 else None,
         shared=resource.endswith(".shared") or any(gpu.sharing for gpu in kinds),
         tolerations=tolerations_for(resource, candidates, config, allowance),
-        pins=pins_for(candidates, everywhere, snapshot, kept) if is_limited or kept or best else (),
+        pins=off_reservations(pins, candidates, config, allowance),
         preferred=preference_for(candidates),
         reservations=allowance.reservations,
         queue=allowance.queue,
@@ -115,10 +126,17 @@ def awaited_by(
 
     def want() -> Want:
         count, serve = demand.requests[resource], serving(resource, as_if_well(everywhere, config, allowance))
-        candidates = [each for each in serve if each.is_open and _is_large_enough(each)]
+        candidates = [each for each in sized(count, serve) if each.is_open and _is_large_enough(each)]
         return want_of(Request(count), candidates) if candidates else Want(gpus(count))
 
     return everywhere.cached(("awaited", resource), want)
+
+
+def _reservation_of_all(resource: str, everywhere: Sequence[Candidate], config: GpuConfig) -> str:
+    """The reservations that lend such GPUs, if the pod's selectors leave it no others. It may borrow them."""
+    nodes = [each.node for each in serving(resource, everywhere) if each.draft.selects(each.node)]
+    held = [config.reservations_on(node.labels, node.taints) for node in nodes]
+    return listing(each.name for its in held for each in its if each.lend) if all(held) else ""
 
 
 def _for_the_line(count: int, candidates: Sequence[Candidate], snapshot: Snapshot) -> Set[CandidateKey]:

@@ -17,7 +17,7 @@ def tolerate(spec: dict[str, Any], tolerations: Iterable[Toleration]) -> None:
 def close_reservations(
     spec: dict[str, Any], apart_from: Collection[str], config: GpuConfig, nodes: Sequence[Node] | None
 ) -> None:
-    if others := [each.toleration for each in config.reservations if each.name not in apart_from]:
+    if others := [each.toleration for each in config.tainted_reservations if each.name not in apart_from]:
         withdraw(spec, lambda toleration: any(map(toleration.overlaps, others)), nodes)
 
 

@@ -8,7 +8,7 @@ from gpu_spawner.admission.wording import Message, worded
 
 Reason = Literal[
     "malformed", "impossible", "limit", "taken", "no_room", "out_of_service", "unavailable",
-    "line_full", "cancelled", "timed_out", "quota", "pod_failed",
+    "line_full", "cancelled", "timed_out", "quota", "pod_failed", "booked",
 ]  # fmt: skip
 
 
@@ -33,7 +33,7 @@ class Refusal:
 
     @property
     def is_worth_waiting_for(self) -> bool:
-        return self.reason in ("taken", "no_room")
+        return self.reason in ("taken", "no_room", "booked")
 
 
 Verdict = Grant | Refusal

@@ -14,6 +14,9 @@ _FLAGS = {
     "gpu_mig_profile": "--mig-profile",
     "gpu_min_memory_gb": "--min-memory-gb",
     "gpu_wait": "--wait",
+    "gpu_duration": "--duration",
+    "gpu_borrow": "--borrow",
+    "gpu_account": "--account",
 }
 Terms = Mapping[str, str]
 """A front end's words for the placeholders that any `Message` may use."""
@@ -73,6 +76,16 @@ def duration(seconds: float) -> str:
     unit, size = ("hour", 3600) if seconds >= 7200 else ("minute", 60) if seconds >= 60 else ("second", 1)
     count = max(1, round(seconds / size))
     return f"{count} {unit}{'' if count == 1 else 's'}"
+
+
+def exact_duration(seconds: float) -> str:
+    """A duration to the second, such as `1 hour 30 minutes`."""
+    parts, left = [], max(1, round(seconds))
+    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1)):
+        if left >= (2 * size if unit == "day" else size):
+            count, left = divmod(left, size)
+            parts.append(f"{count} {unit}{'' if count == 1 else 's'}")
+    return " ".join(parts)
 
 
 def access(modes: Iterable[str]) -> str:

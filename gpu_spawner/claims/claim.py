@@ -5,14 +5,16 @@ from typing import Literal, NamedTuple
 
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import Ask, Granted
-from gpu_spawner.cluster.lease import Lease
+from gpu_spawner.claims.timetable import Span
+from gpu_spawner.cluster.lease import End, Lease
 from gpu_spawner.cluster.pods import Demand
-from gpu_spawner.cluster.room import Place
+from gpu_spawner.cluster.room import Place, Places
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import CandidateKey, Want
 
 State = Literal["waiting", "held", "starting", "pending", "running", "stopping", "ended"]
 """docs/architecture.md says what a claim counts against in each state, and where it is kept."""
+NOWHERE = Places()
 ServerKey = tuple[str, str]
 """A user's name, and a server's."""
 
@@ -26,7 +28,15 @@ class Standing:
     want: Want
     why: str = ""
     """What it waits for, if that is not just its turn."""
+    note: str = ""
+    """What is being done to make room for it."""
+    places: Places = NOWHERE
+    """Those of the want's places that it would not have to borrow."""
+    span: Span = Span()  # noqa: RUF009 (it is a tuple)
     keeps: tuple[Place, ...] = ()
+    """The room that is kept for it, if it has no slot in the plan."""
+    held_through: float = 0
+    """When the slot of a claim that is held ends."""
     last_candidates: frozenset[CandidateKey] = frozenset()
     """The last that it had any of. They tell a GPU that is away for a moment from one that has gone."""
     basis: object = field(default=None, repr=False)
@@ -67,11 +77,19 @@ class Claim:
     may_linger: bool = True
     """Whether the hub can afford one more spawn that stays pending for long."""
     standing: Standing | None = None
+    starts_by: float | None = None
+    """The time that a waiter has been promised. It is None if that cannot be known."""
+    starts_on: str | None = None
+    """The node of its slot in the plan."""
     quota: str | None = None
     """Set while it has its GPUs, and waits only for this quota."""
     granted: Granted | None = None
     lease: Lease | None = None
     """It is set with the grant."""
+    end: End | None = None
+    """It is fixed once the server is ready, and again by each extension. Until then, the lease counts."""
+    recalled_at: float | None = None
+    """When a borrower will be stopped, while an owner waits for its GPUs."""
     account: str | None = None
     """The account that pays. It is chosen when the claim arrives."""
     groups: frozenset[str] = frozenset()
@@ -110,6 +128,12 @@ class Claim:
 class Transition(NamedTuple):
     before: Claim | None
     after: Claim
+
+
+def changed(claim: Claim, **values: object) -> Claim:
+    """Returns the same object if nothing differs, so that no transition comes of it."""
+    differs = any(getattr(claim, key) != value for key, value in values.items())
+    return replace(claim, **values) if differs else claim  # type: ignore[arg-type]
 
 
 def quota_of(namespace: str, resource: str) -> str:

@@ -6,13 +6,20 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
+from typing import NamedTuple
 
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims import rules
 from gpu_spawner.claims.asks import Ask
+from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import Claim, RunningPod, ServerKey, Transition, id_of, with_pod, without_pod
 from gpu_spawner.claims.counts import Claims, Held, for_newcomer, running_places
+from gpu_spawner.claims.extensions import why_not_extend
+from gpu_spawner.claims.plan import Plan, needs_plan
+from gpu_spawner.claims.turns import TURN_SECONDS
+from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import Snapshot
@@ -31,6 +38,12 @@ Listener = Callable[[Transition], None]
 _USER_DELETED = Refusal("cancelled", "This user has been deleted.")
 
 
+class _View(NamedTuple):
+    cluster: Snapshot
+    snapshot: Snapshot
+    good_until: float
+
+
 class Controller:
     def __init__(
         self, cluster: WatchedCluster, allowances: Callable[[], rules.Allowances], log: logging.Logger
@@ -42,7 +55,10 @@ class Controller:
         self._allowances, self._log = allowances, log
         self._claims: dict[str, Claim] = {}
         self._followers: dict[str, Callable[[Claim], None]] = {}
-        self._view: tuple[Snapshot, Snapshot] | None = None
+        self._calendar = NO_BOOKINGS
+        self._saved_ends: dict[str, End] = {}
+        self._by_server: dict[ServerKey, list[Claim]] | None = None
+        self._views: dict[ServerKey | None, _View] = {}
         self._is_due = asyncio.Event()
         cluster.listeners.append(self._is_due.set)
         cluster.server_listeners.append(self._pod_changed)
@@ -57,16 +73,31 @@ class Controller:
     def claims(self) -> Claims:
         return self._claims
 
+    @property
+    def calendar(self) -> Calendar:
+        return self._calendar
+
+    def set_calendar(self, calendar: Calendar) -> None:
+        self._calendar = calendar
+        self._views.clear()
+        self._step()
+
     def line(self) -> list[Claim]:
         return sorted((each for each in self._claims.values() if each.is_in_line), key=lambda c: c.joined_at)
 
     def of_server(self, key: ServerKey) -> list[Claim]:
-        user, server = key
-        return [claim for claim in self._claims.values() if claim.user == user and claim.server == server]
+        if self._by_server is None:
+            self._by_server = {}
+            for claim in self._claims.values():
+                self._by_server.setdefault(claim.key, []).append(claim)
+        return self._by_server.get(key, [])
+
+    def running(self, key: ServerKey) -> Claim | None:
+        """The claim of the server's latest GPU pod."""
+        return next((claim for claim in reversed(self.of_server(key)) if claim.pod), None)
 
     def pod_of(self, key: ServerKey) -> Server | None:
-        """The server's latest GPU pod."""
-        return next((claim.pod for claim in reversed(self.of_server(key)) if claim.pod), None)
+        return claim.pod if (claim := self.running(key)) else None
 
     def kept_for(self, key: ServerKey) -> Claim | None:
         """The server's claim in line, if a restart of the hub has left it without a spawn."""
@@ -82,15 +113,55 @@ class Controller:
 
         Results are reused for as long as nothing changes.
         """
-        cluster, own = self.cluster.snapshot(), self.of_server(key) if key else []
-        if own:
-            others = {id: c for id, c in self._claims.items() if c.key != key or c.state != "held"}
-            view = for_newcomer(cluster, others)
-            freed = [place.given_back() for place in running_places(cluster, own).values()]
-            return replace(view, kept=[*view.kept, *freed])
-        if not self._view or self._view[0] is not cluster:
-            self._view = cluster, for_newcomer(cluster, self._claims)
-        return self._view[1]
+        cluster, now, key = self.cluster.snapshot(), time.time(), key if key and self.of_server(key) else None
+        if not ((view := self._views.get(key)) and view.cluster is cluster and now < view.good_until):
+            if not needs_plan(self._claims, self._calendar, now):
+                view = _View(cluster, self._for_newcomer(key)[1], inf)
+            else:
+                plan = self.plan(key)
+                kept = [*plan.snapshot.kept, *plan.table.out_of_reach(now)]
+                view = _View(cluster, replace(plan.snapshot, kept=kept), now + TICK_SECONDS)
+            self._views = {None: self._views[None]} if None in self._views else {}
+            self._views[key] = view
+        return view.snapshot
+
+    def plan(self, key: ServerKey | None = None, calendar: Calendar | None = None) -> Plan:
+        """A new plan, as a new request of that server would find it. Changing it changes nothing else."""
+        claims, snapshot = self._for_newcomer(key)
+        plan = Plan(claims, snapshot, self.config, calendar or self._calendar, time.time())
+        for own in plan.ends_of(key) if key else ():
+            plan.table.remove(own)
+        return plan
+
+    def _for_newcomer(self, key: ServerKey | None) -> tuple[Claims, Snapshot]:
+        cluster = self.cluster.snapshot()
+        if not (own := self.of_server(key) if key else []):
+            return self._claims, for_newcomer(cluster, self._claims)
+        others = {id: c for id, c in self._claims.items() if c.key != key or c.state != "held"}
+        view = for_newcomer(cluster, others)
+        freed = [place.given_back() for place in running_places(cluster, own).values()]
+        return others, replace(view, kept=[*view.kept, *freed])
+
+    def trial(self, claim: Claim) -> Claim:
+        """Returns a new claim as it would be decided. Nothing is kept."""
+        old = self.kept_for(claim.key) or self.change_of(claim.key)
+        _, transitions = self._stepped(
+            {k: c for k, c in self._claims.items() if c is not old} | {claim.id: claim}
+        )
+        return next((each for _, each in transitions if each.id == claim.id), claim)
+
+    def why_not_extend(self, claim: Claim, until: float) -> Refusal | None:
+        cluster, allowances, now = self.cluster.snapshot(), self._allowances(), time.time()
+        return why_not_extend(
+            claim, until, self._claims, cluster, allowances, self.config, self._calendar, now
+        )
+
+    def set_end(self, claim_id: str, end: End) -> None:
+        """At start-up it may come before the claim's pod has been seen."""
+        if claim := self._claims.get(claim_id):
+            self._write(replace(claim, end=end))
+        else:
+            self._saved_ends[claim_id] = end
 
     def with_held(self, allowance: Allowance, user: str, apart_from: str | None) -> Allowance:
         return Held(self._claims.values()).against(allowance, user, apart_from)
@@ -103,7 +174,7 @@ class Controller:
             if any(claim.state == "stopping" for claim in self.of_server(key)):
                 if seconds >= OWN_POD_SECONDS:
                     return
-            elif seconds >= rules.TURN_SECONDS or rules.is_settled(self._claims.values(), ask, time.time()):
+            elif seconds >= TURN_SECONDS or rules.is_settled(self._claims.values(), ask, time.time()):
                 return
             await asyncio.sleep(0.02)
 
@@ -134,9 +205,7 @@ class Controller:
             claim = replace(claim, has_waited=claim.will_wait, **place)  # type: ignore[arg-type]
         # A trial, so that a refusal does not cost the server what is held for it.
         claims = {key: each for key, each in self._claims.items() if each is not old} | {claim.id: claim}
-        after, transitions = rules.step(
-            claims, self.cluster.snapshot(), self._allowances(), self.config, time.time()
-        )
+        after, transitions = self._stepped(claims)
         if claim.id not in after:
             return next(each for _, each in transitions if each.id == claim.id)
         self._claims = after
@@ -214,7 +283,8 @@ class Controller:
 
     def _pod_changed(self, old: Server | None, new: Server | None) -> None:
         if new:
-            self._write(with_pod(self._claims.get(id_of(new)), new))
+            seen = with_pod(self._claims.get(id_of(new)), new)
+            self._write(replace(seen, end=self._saved_ends.pop(seen.id, seen.end)))
         # KubeSpawner may have made the pod anew, and then the claim has the new one.
         elif old and (claim := self._claims.get(id_of(old))) and claim.pod and claim.pod.uid == old.uid:
             self._write(without_pod(claim))
@@ -241,12 +311,15 @@ class Controller:
                     await self._is_due.wait()
 
     def _step(self) -> None:
-        if all(claim.state in ("pending", "running") for claim in self._claims.values()):
+        if all(c.state in ("pending", "running") and not c.recalled_at for c in self._claims.values()):
             return
-        snapshot, allowances = self.cluster.snapshot(), self._allowances()
-        self._claims, transitions = rules.step(self._claims, snapshot, allowances, self.config, time.time())
+        self._claims, transitions = self._stepped(self._claims)
         for transition in transitions:
             self._tell(transition)
+
+    def _stepped(self, claims: Claims) -> tuple[dict[str, Claim], list[Transition]]:
+        snapshot, allowances = self.cluster.snapshot(), self._allowances()
+        return rules.step(claims, snapshot, allowances, self.config, time.time(), self._calendar)
 
     def _write(self, claim: Claim, replaced: Claim | None = None) -> None:
         before = replaced or self._claims.get(claim.id)
@@ -257,7 +330,8 @@ class Controller:
         self._tell(Transition(before, claim))
 
     def _tell(self, transition: Transition) -> None:
-        claim, self._view = transition.after, None
+        claim, self._by_server = transition.after, None
+        self._views.clear()
         self._is_due.set()
         if follower := self._followers.get(claim.id):
             follower(claim)

@@ -1,57 +1,70 @@
 """`step`, which decides what becomes of each claim that waits. It has no clock and does no I/O.
 
-The line is served in order of arrival. For each claim that does not fit, what it needs is kept on the one
-node that is closest to fitting it. Later claims may use all the rest. That node may never empty, though, so
-a claim keeps room on more and more nodes as its deadline nears, and small requests cannot starve it.
+The members of a booking that has begun come first. Then the line is served in order of arrival. What is still
+idle after that may be borrowed, and new claims come last. `turns.py` hands out the room.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from gpu_spawner.admission.limits import Allowance, unlimited
-from gpu_spawner.admission.steering import steered
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.admission.wording import duration, gpus, kind_name
-from gpu_spawner.claims.asks import Ask, ChosenGpus, Granted
-from gpu_spawner.claims.claim import Claim, ServerKey, Standing, Transition
-from gpu_spawner.claims.counts import Claims, Held, lingering, running_places, with_promises
-from gpu_spawner.cluster.room import Place
-from gpu_spawner.cluster.snapshot import CandidateKey, Promise, Snapshot, Want
+from gpu_spawner.claims.asks import Ask, ChosenGpus
+from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar, Occurrence, under_booking
+from gpu_spawner.claims.claim import NOWHERE, Claim, Standing, Transition, changed
+from gpu_spawner.claims.counts import Claims, Held, with_promises
+from gpu_spawner.claims.durations import duration_of
+from gpu_spawner.claims.lending import with_loans
+from gpu_spawner.claims.standings import paying_for, standing_of, widest
+from gpu_spawner.claims.turns import Turns, lands_unlike
+from gpu_spawner.claims.ways import Way, booked_way, on_loan, usual_way
+from gpu_spawner.cluster.room import Places
+from gpu_spawner.cluster.snapshot import Snapshot, Want
 from gpu_spawner.config.schema import GpuConfig
 
 Allowances = Callable[[str], Allowance]
 """Gives a user's present limits, with nothing counted as held."""
 
-TURN_SECONDS = 0.6
-"""The longest that a claim waits for unequal ones to reach their nodes."""
 LANDING_SECONDS = 3.0
 """A pod that has no node after this long is stuck, and not worth waiting for."""
-MOST_TURNS = 8
-"""A step grants no more than this many claims from the line, so that it never holds the hub up for long."""
+_VACATING_SECONDS = 60
+"""A booking's member waits this long for its GPUs to be given back, even without having asked to wait."""
 
-_TOO_MANY = Refusal("line_full", "Too many servers are waiting for GPUs. Try again in a few minutes.")
 _NOT_YOURS = Refusal(
     "limit", "Your groups have changed, and with them the GPUs that you may have.", "Start again."
 )
-_NONE_NOW = "No node offers such GPUs at the moment."
+_GONE = Refusal("impossible", "No node offers such GPUs at the moment.")
+_MAY_BORROW = "You can borrow another group's idle one, if you agree that they may take it back."
 
 
 def step(
-    claims: Claims, snapshot: Snapshot, allowances: Allowances, config: GpuConfig, now: float
+    claims: Claims,
+    snapshot: Snapshot,
+    allowances: Allowances,
+    config: GpuConfig,
+    now: float,
+    calendar: Calendar = NO_BOOKINGS,
 ) -> tuple[dict[str, Claim], list[Transition]]:
     """Returns the claims that have not ended, and each change. `snapshot` does not count the claims."""
     line = [claim for claim in claims.values() if claim.state in ("waiting", "held") or claim.is_in_line]
     line.sort(key=lambda claim: (claim.state != "held", not claim.has_waited, claim.joined_at))
-    decided = [
-        replace(claim, state="ended")
+    decided = {
+        claim.id: replace(claim, state="ended")
         for claim in claims.values()
         if claim.state == "stopping" and not claim.pod and claim.id not in snapshot.counted
-    ]
+    }
+    recalled: dict[str, float] = {}
     if line:
-        decided += map(_Pass(claims, snapshot, allowances, config, now).decide, line)
-    transitions = [Transition(claims[each.id], each) for each in decided if each is not claims[each.id]]
+        one_pass = _Pass(claims, snapshot, allowances, config, calendar, now)
+        decided |= one_pass.decide(line)
+        recalled = one_pass.turns.recalls.times
+    for claim in claims.values():
+        if claim.recalled_at != recalled.get(claim.id) and claim.state != "stopping":
+            decided[claim.id] = replace(decided.get(claim.id, claim), recalled_at=recalled.get(claim.id))
+    transitions = [Transition(claims[key], each) for key, each in decided.items() if each is not claims[key]]
     after = dict(claims)
     for _, claim in transitions:
         if claim.state == "ended":
@@ -69,7 +82,7 @@ def is_settled(claims: Iterable[Claim], ask: Ask, now: float) -> bool:
     a pod's end before ours does, which a user who starts again at once would meet.
     """
     moving = (claim for claim in claims if now < claim.moved_at + LANDING_SECONDS)
-    return not any(claim.state == "stopping" or _lands_unlike(claim, ask) for claim in moving)
+    return not any(claim.state == "stopping" or lands_unlike(claim, ask) for claim in moving)
 
 
 def why_not_join(claim: Claim, refusal: Refusal, claims: Claims, config: GpuConfig) -> Refusal | None:
@@ -96,55 +109,83 @@ def takes_place_of(old: Claim, new: Claim, snapshot: Snapshot, config: GpuConfig
     return bool(now) and now <= before
 
 
-def _lands_unlike(claim: Claim, ask: Ask) -> bool:
-    return claim.state in ("starting", "pending") and claim.ask != ask
-
-
 class _Pass:
-    """One pass along the line. Each claim is decided in the room that those before it have left."""
+    """One pass along the line."""
 
     def __init__(
-        self, claims: Claims, snapshot: Snapshot, allowances: Allowances, config: GpuConfig, now: float
+        self,
+        claims: Claims,
+        snapshot: Snapshot,
+        allowances: Allowances,
+        config: GpuConfig,
+        calendar: Calendar,
+        now: float,
     ) -> None:
-        self._claims, self._allowances, self._config, self._now = claims, allowances, config, now
-        self._snapshot = with_promises(snapshot, claims)
-        self._ahead: Counter[Want] = Counter()
+        self._allowances, self._config, self._calendar, self._now = cache(allowances), config, calendar, now
+        self._claims, self._passed = claims, list[Claim]()
         self._ahead_for_quota: Counter[str] = Counter()
-        self._passed: list[Claim] = []
-        self._landing = [claim for claim in claims.values() if now < claim.moved_at + TURN_SECONDS]
-        self._turns = 0
+        self._ahead_in_booking: Counter[Occurrence] = Counter()
+        self._borrowers: list[tuple[Claim, Way, Standing]] = []
+        restored = (claim for claim in claims.values() if claim.starts_on and not claim.standing)
+        claims = {**claims, **{claim.id: self._with_standing(claim, snapshot) for claim in restored}}
+        self.turns = Turns(claims, snapshot, config, calendar, now)
 
-    def decide(self, claim: Claim) -> Claim:
-        if refusal := self._why_too_late(claim):
-            return claim.ended(refusal)
-        allowance = self._allowance_of(claim)
-        if claim.quota:
-            return self._await_quota(claim, claim.quota, allowance)
-        if own := self._own_place(claim):
-            self._snapshot.left.keep(own.given_back())
-        decided = (self._go_on if claim.has_waited else self._arrive)(claim, allowance)
-        if own:
-            self._snapshot.left.keep(own)
-        self._passed.append(decided)
+    def decide(self, line: Sequence[Claim]) -> dict[str, Claim]:
+        decided = {claim.id: claim.ended(why) for claim in line if (why := self._why_too_late(claim))}
+        for claim in line:
+            if claim.id in decided:
+                self._note(decided[claim.id])
+            elif not claim.quota and (booked := self._under_booking(claim)):
+                decided[claim.id] = self._note(booked)
+        for has_waited in (True, False):
+            for claim in line:
+                if claim.has_waited == has_waited and claim.id not in decided:
+                    decided[claim.id] = self._note(self._decide(claim))
+            while self._borrowers:
+                claim, way, standing = self._borrowers.pop(0)
+                decided[claim.id] = self.turns.take(claim, way, standing) or decided[claim.id]
         return decided
 
-    def _own_place(self, claim: Claim) -> Place | None:
-        return self._running_places.get(claim.key) if claim.is_change and not claim.has_spawn else None
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self.turns.snapshot
 
-    @cached_property
-    def _running_places(self) -> dict[ServerKey, Place]:
-        changing = {claim.key for claim in self._claims.values() if claim.is_change}
-        return running_places(
-            self._snapshot, [each for each in self._claims.values() if each.key in changing]
-        )
+    def _note(self, claim: Claim) -> Claim:
+        self._passed.append(claim)
+        if (plan := self.turns.plan) and (claim.state == "ended" or not claim.starts_on):
+            plan.begin(claim)
+        return claim
+
+    def _with_standing(self, claim: Claim, snapshot: Snapshot) -> Claim:
+        """After a restart of the hub, only a slot's time and node are known."""
+        snapshot = with_promises(snapshot, self._claims)
+        allowance = paying_for(claim, self._allowances(claim.user), lambda each: each, snapshot, self._config)
+        if isinstance(allowance, Refusal) or isinstance(way := self._usual_way(claim, allowance), Refusal):
+            return claim
+        standing = standing_of(claim, allowance, snapshot, self._config)
+        through = (claim.held_until or 0) + way.span.seconds
+        return replace(claim, standing=standing and replace(standing, span=way.span, held_through=through))
+
+    def _decide(self, claim: Claim) -> Claim:
+        if isinstance(allowance := self._allowance_of(claim), Refusal):
+            return claim.ended(allowance)
+        if claim.quota:
+            return self._await_quota(claim, claim.quota, allowance)
+        claim = changed(claim, account=allowance.account)
+        if isinstance(way := self._usual_way(claim, allowance), Refusal):
+            return claim.ended(self._with_hint_of_booking(way, allowance))
+        return (self._go_on if claim.has_waited else self._arrive)(claim, way)
 
     def _await_quota(self, claim: Claim, quota: str, allowance: Allowance) -> Claim:
         """Its pod is built already, so it cannot change to other GPUs if its user's rights have shrunk."""
         assert claim.standing
         assert claim.granted
+        assert claim.ask
+        allowance, grant = widest(claim.ask, allowance, self._config), claim.granted.grant
+        if claim.lease and self._now < (claim.lease.booked_until or 0):
+            allowance = Allowance(reservations=allowance.reservations)
         if cause := allowance.why_not(claim.gpus):
             return claim.ended(Refusal("limit", cause))
-        grant = claim.granted.grant
         is_barred = grant.gpu and not (
             allowance.allows_mode(grant.gpu.mode)
             and grant.gpu.model in allowance.allowed_models(self._snapshot.models | {grant.gpu.model})
@@ -152,7 +193,7 @@ class _Pass:
         if is_barred or not grant.reservations <= allowance.reservations:
             return claim.ended(_NOT_YOURS)
         self._ahead_for_quota[quota] += 1
-        return _changed(claim, standing=replace(claim.standing, number=self._ahead_for_quota[quota]))
+        return changed(claim, standing=replace(claim.standing, number=self._ahead_for_quota[quota]))
 
     def _why_too_late(self, claim: Claim) -> Refusal | None:
         what = claim.standing.want.what if claim.standing else gpus(claim.gpus)
@@ -168,170 +209,165 @@ class _Pass:
             or self._now < max(claim.deadline or 0, claim.held_until or 0)
         ):
             return None
-        longest, why = duration(self._config.max_wait), claim.standing.why if claim.standing else ""
+        longest = duration((claim.deadline or 0) - claim.joined_at)
+        why = claim.standing.why if claim.standing else ""
         cause = f"You waited {longest} for {what}, which is the longest that this hub allows. {why}"
         return Refusal("timed_out", cause.strip(), "Try again later.")
 
-    def _allowance_of(self, claim: Claim) -> Allowance:
+    def _allowance_of(self, claim: Claim) -> Allowance | Refusal:
         """Counts the claims that are ahead in line. So if a limit is lowered, the latest ones end."""
-        allowance = self._allowances(claim.user)
-        if allowance.most is None:
-            return allowance
-        while self._passed:
-            self._held.add(self._passed.pop())
-        return self._held.against(allowance, claim.user, claim.server)
+
+        def with_held(allowance: Allowance) -> Allowance:
+            if allowance.most is None:
+                return allowance
+            while self._passed:
+                self._held.add(self._passed.pop())
+            return self._held.against(allowance, claim.user, claim.server)
+
+        return paying_for(claim, self._allowances(claim.user), with_held, self._snapshot, self._config)
 
     @cached_property
     def _held(self) -> Held:
         return Held(claim for claim in self._claims.values() if claim.state not in ("waiting", "held"))
 
-    def _arrive(self, claim: Claim, allowance: Allowance) -> Claim:
-        verdict = self._judge(claim, allowance)
-        if isinstance(verdict, Granted) and not claim.has_spawn:
-            until = self._now + self._config.hold_for
-            return self._go_on(replace(claim, state="held", held_until=until, has_waited=True), allowance)
-        if isinstance(verdict, Granted):
-            grant = verdict.grant
-            must_linger = (grant.starts_machine or grant.queue) and not grant.is_sites_own
-            return (
-                claim.ended(_TOO_MANY)
-                if must_linger and not claim.may_linger
-                else self._start(claim, verdict)
-            )
-        if not (verdict.is_worth_waiting_for or verdict.reason == "out_of_service"):
-            return claim.ended(verdict)
-        if refusal := why_not_join(claim, verdict, self._claims, self._config):
-            return claim.ended(refusal)
-        return self._go_on(replace(claim, has_waited=True), allowance)
-
-    def _go_on(self, claim: Claim, allowance: Allowance) -> Claim:
+    def _usual_way(self, claim: Claim, allowance: Allowance) -> Way | Refusal:
+        """Its places are left for the caller to fill in."""
+        assert claim.ask
         if cause := allowance.why_not(claim.gpus):
-            return claim.ended(Refusal("limit", cause))
-        if isinstance(standing := self._standing_of(claim, allowance), Refusal):
-            return claim.ended(standing)
-        room, want = self._snapshot.left, standing.want
-        place = room.best(want.places)
-        state, held_until = claim.state, claim.held_until
-        # Without current counts nobody gets a turn, and nobody loses one.
-        if self._snapshot.coverage != "none":
-            if not (place and room.fits(place)):
-                state, held_until = "waiting", None
-            elif not claim.has_spawn:
-                state, held_until = "held", held_until or self._now + self._config.hold_for
-            elif self._may_go(claim, want) and isinstance(verdict := self._judge(claim, allowance), Granted):
-                self._turns += 1
-                return self._start(claim, verdict)
-        nodes = 1 if state == "held" else self._nodes_for(claim)
-        keeps = [place] if place and nodes else []
-        if place and nodes > 1 and not self._ahead[want]:
-            keeps += room.next_best(want.places, nodes - 1, place.node)
-        keeps = [each.beyond(self._own_place(claim)) for each in keeps]
-        for each in keeps:
-            room.keep(each)
-        standing = replace(standing, number=1 + self._rivals_of(want), keeps=tuple(keeps))
-        self._ahead[want] += 1
-        return _changed(claim, state=state, held_until=held_until, standing=standing)
+            return Refusal("limit", cause)
+        if isinstance(seconds := duration_of(claim.ask.terms.duration, allowance), Refusal):
+            return seconds
+        return usual_way(claim, allowance, NOWHERE, seconds, self._config)
 
-    def _nodes_for(self, claim: Claim) -> int:
-        """On how many nodes it keeps room: two with half of its wait left, three with a third, and so on.
+    def _in(self, places: Places, way: Way, claim: Claim) -> Way:
+        """A member who comes early may stay on into their booking."""
+        coming = self._calendar.of_member(way.allowance.groups, self._now) if self.turns.plan else ()
+        open_to_it = (each for each in coming if each.start > self._now and self._has_room(each, claim))
+        return way._replace(places=places, bookings=tuple(each.booking for each in open_to_it))
 
-        A wait that has no end would keep GPUs idle for ever. It takes turns instead: for `max_wait` it keeps
-        room as any other does, and for as long again it keeps none.
-        """
-        longest = self._config.max_wait
-        if not claim.is_change:
-            return max(1, int(longest / max(1, (claim.deadline or 0) - self._now)))
-        left = longest - (self._now - claim.joined_at) % (2 * longest)
-        return max(1, int(longest / max(1, left))) if left > 0 else 0
-
-    def _rivals_of(self, want: Want) -> int:
-        """Counts those ahead who wait for any of the same GPUs. While there are none, their names decide."""
-        return sum(
-            count
-            for other, count in self._ahead.items()
-            if not other.candidates.isdisjoint(want.candidates)
-            or (not want.candidates and other.what == want.what)
-        )
-
-    def _standing_of(self, claim: Claim, allowance: Allowance) -> Standing | Refusal:
-        """Works out what the claim can use, whenever the nodes or the user's rights have changed."""
+    def _arrive(self, claim: Claim, way: Way) -> Claim:
         assert claim.ask
-        snapshot, config, before = self._snapshot, self._config, claim.standing
-        rights = allowance.models, allowance.modes, allowance.reservations
-        basis = snapshot.nodes, snapshot.startable_nodes, snapshot.coverage, rights
-        if before and before.basis == basis:
-            return before
-        want = claim.ask.want(snapshot, config, allowance)
-        if want.places:
-            return Standing(0, want, last_candidates=want.candidates, basis=basis)
-        last = want.candidates or (before.last_candidates if before else frozenset())
-        if not want.candidates and snapshot.coverage != "none" and not self._may_return(claim.ask, last):
-            verdict = self._judge(claim, allowance)
-            return verdict if isinstance(verdict, Refusal) else Refusal("impossible", _NONE_NOW)
-        if not want.candidates and before:
-            want = replace(want, what=before.want.what)
-        return Standing(0, want, _NONE_NOW, last_candidates=last, basis=basis)
+        turns, config, usual = self.turns, self._config, way.allowance
+        if turns.plan or not claim.has_spawn or usual.reservations:
+            way = self._in(claim.ask.want(self._snapshot, config, usual).places, way, claim)
+        if claim.may_linger and not claim.is_switching and turns.recall_for(claim, way):
+            return self._go_on(self._made_to_wait(claim), way)
+        verdict = turns.arrive(claim, way)
+        if isinstance(verdict, Refusal) and (lent := with_loans(usual, config)):
+            loan = on_loan(way, lent, claim.ask.want(self._snapshot, config, lent).places, self._now)
+            if claim.ask.terms.borrow:
+                verdict = turns.arrive(claim, loan)
+            elif turns.could_take(claim, loan):
+                verdict = replace(verdict, instead=f"{_MAY_BORROW} {verdict.instead}".strip())
+        if isinstance(verdict, Claim) and claim.has_spawn:
+            return verdict
+        if isinstance(verdict, Claim):
+            held = replace(claim, state="held", held_until=self._now + config.hold_for, has_waited=True)
+            return self._go_on(held, self._as_usual(held, usual))
+        if not (verdict.is_worth_waiting_for or verdict.reason == "out_of_service"):
+            return claim.ended(self._with_hint_of_booking(verdict, usual))
+        if refusal := why_not_join(claim, verdict, self._claims, config):
+            return claim.ended(self._with_hint_of_booking(refusal, usual))
+        waiting = replace(claim, has_waited=True)
+        return self._go_on(waiting, self._as_usual(waiting, usual))
 
-    def _may_return(self, ask: Ask, last: frozenset[CandidateKey]) -> bool:
-        """Whether a claim's GPUs may be away only for a moment, and are not gone or now someone else's.
+    def _as_usual(self, claim: Claim, allowance: Allowance) -> Way:
+        way = self._usual_way(claim, allowance)
+        assert isinstance(way, Way)
+        return way
 
-        A node shows no GPUs while its device plugin restarts, and other labels while those are renewed.
-        """
-        snapshot, fleet = self._snapshot, self._snapshot.fleet
-        for_others = ask.want(snapshot, self._config, unlimited(self._config)).candidates
-        if not last:  # This hub process has never seen them.
-            return not for_others or any(node.trouble for node in snapshot.running_nodes)
-        names = fleet.cached("names", lambda: {node.name for node in fleet})
-        return any(name in names for name, _ in last - for_others)
+    def _made_to_wait(self, claim: Claim) -> Claim:
+        """Room is being made for it, so it waits though it has not asked to, and though the line is full."""
+        deadline = claim.deadline or (None if claim.is_change else self._now + self._config.max_wait)
+        return changed(claim, has_waited=True, deadline=deadline)
 
-    def _may_go(self, claim: Claim, want: Want) -> bool:
-        """A claim lets those that were granted just before it land first: see `is_settled`."""
+    def _go_on(self, claim: Claim, way: Way) -> Claim:
         assert claim.ask
-        return self._turns < MOST_TURNS and not any(
-            _lands_unlike(other, claim.ask) and other.node in want.places.preferences
-            for other in self._landing
-        )
+        turns, widened = self.turns, widest(claim.ask, way.allowance, self._config)
+        if not (standing := standing_of(claim, way.allowance, self._snapshot, self._config)):
+            return claim.ended(turns.why_not(claim, way._replace(allowance=widened)) or _GONE)
+        way = self._in(standing.places, way, claim)
+        if taken := turns.take(claim, way, standing):
+            return taken
+        if widened is not way.allowance:
+            self._borrowers.append((claim, on_loan(way, widened, standing.want.places, self._now), standing))
+        return turns.wait(claim, way, standing)
 
-    def _judge(self, claim: Claim, allowance: Allowance) -> Granted | Refusal:
-        assert claim.ask
-        return claim.ask.judge(self._snapshot.continued(None, self._ahead), self._config, allowance)
-
-    def _start(self, claim: Claim, granted: Granted) -> Claim:
-        room, config, grant = self._snapshot.left, self._config, granted.grant
-        place = room.best(grant.places)
-        if place := place if place and room.fits(place) else None:
-            room.promise(place)
-        node = place.node.name if place else None
-        if claim.is_change:  # It may yet meet a quota, which can be waited for only on the progress page.
-            claim = replace(claim, deadline=self._now + config.max_wait)
-        deadline = self._deadline_of_pod(claim)
-        started = replace(
-            claim,
-            state="starting",
-            is_change=False,
-            deadline=deadline,
-            held_until=self._now + config.hold_for if claim.has_waited else None,
-            standing=None,
-            granted=granted._replace(grant=steered(grant, place, self._snapshot)),
-            is_slow=claim.may_linger and bool(deadline or grant.startup_seconds),
-            demand=granted.demand,
-            node=node,
-            moved_at=self._now,
-        )
-        self._snapshot = self._snapshot.continued(Promise(granted.demand, node), {})
-        self._landing.append(started)
-        return started
-
-    def _deadline_of_pod(self, claim: Claim) -> float | None:
-        """The pod may yet wait: in a scheduler's queue, or for a GPU that was not known to be taken."""
-        config = self._config
-        if not claim.may_linger:
+    def _under_booking(self, claim: Claim) -> Claim | None:
+        """Returns None unless a booking decides the claim."""
+        if not (self.turns.plan and self.turns.plan.occurrences):
             return None
-        if config.pod.scheduler:
-            return self._now + config.max_wait
-        if claim.deadline and not claim.has_waited and lingering(self._claims.values()) >= config.max_waiting:
+        for occurrence in self._calendar.of_member(self._allowances(claim.user).groups, self._now):
+            is_in_time = claim.will_wait and occurrence.start < (claim.deadline or occurrence.end)
+            if (occurrence.start <= self._now or is_in_time) and (decided := self._book(claim, occurrence)):
+                return decided
+        return None
+
+    def _book(self, claim: Claim, occurrence: Occurrence) -> Claim | None:
+        turns, ask, config, snapshot = self.turns, claim.ask, self._config, self._snapshot
+        assert ask
+        assert turns.plan
+        if isinstance(usual := self._allowance_of(claim), Refusal) or not self._is_within(occurrence, claim):
             return None
-        return claim.deadline
+        allowance = under_booking(usual, turns.plan.stock(occurrence.booking))
+        if not (want := ask.want(snapshot, config, allowance)).places:
+            return None
+        own = self._usual_way(claim, usual)
+        is_usual = isinstance(own, Way) and want.candidates <= ask.want(snapshot, config, usual).candidates
+        own_way = own if isinstance(own, Way) and is_usual else None
+        way = booked_way(claim, own_way, allowance, want.places, occurrence, self._now)
+        claim, standing = changed(claim, account=usual.account), Standing(0, want)
+        if occurrence.start > self._now:
+            why = "Your group's booking has not begun."
+        elif not self._has_room(occurrence, claim):
+            why = f"Your group is using all {occurrence.booking.count} of its booked GPUs."
+        else:
+            verdict = None if claim.has_waited else turns.arrive(claim, way)
+            if isinstance(verdict, Claim) and claim.has_spawn:
+                return verdict
+            may_take = claim.has_waited or isinstance(verdict, Claim)
+            if may_take and (taken := turns.take(changed(claim, has_waited=True), way, standing)):
+                return taken
+            why = "The booked GPUs are still in use."
+            if (
+                claim.may_linger
+                and not claim.is_switching
+                and turns.is_due_soon(claim, way, _VACATING_SECONDS)
+            ):
+                return self._await_booking(self._made_to_wait(claim), occurrence, want, why)
+        if is_usual:
+            return None
+        if refusal := why_not_join(claim, Refusal("taken", why), self._claims, config):
+            return claim.ended(refusal)
+        return self._await_booking(claim, occurrence, want, why)
+
+    def _await_booking(self, claim: Claim, occurrence: Occurrence, want: Want, why: str) -> Claim:
+        """It keeps no room, because the booking does."""
+        self._ahead_in_booking[occurrence] += claim.gpus
+        standing = Standing(self._ahead_in_booking[occurrence], want, why)
+        is_certain = occurrence.start > self._now and standing.number <= occurrence.booking.count
+        starts_by = occurrence.start if is_certain else None
+        times = {"held_until": None, "starts_by": starts_by, "starts_on": None}
+        return changed(claim, state="waiting", has_waited=True, standing=standing, **times)
+
+    def _others_in(self, occurrence: Occurrence, claim: Claim) -> list[tuple[Claim, int]]:
+        assert self.turns.plan
+        return [each for each in self.turns.plan.members_in(occurrence) if each[0].key != claim.key]
+
+    def _is_within(self, occurrence: Occurrence, claim: Claim) -> bool:
+        own = sum(count for other, count in self._others_in(occurrence, claim) if other.user == claim.user)
+        return own + claim.gpus <= occurrence.booking.per_user
+
+    def _has_room(self, occurrence: Occurrence, claim: Claim) -> bool:
+        used = sum(count for _, count in self._others_in(occurrence, claim))
+        return used + claim.gpus <= occurrence.booking.count and self._is_within(occurrence, claim)
+
+    def _with_hint_of_booking(self, refusal: Refusal, allowance: Allowance) -> Refusal:
+        starts = (each.start for each in self._calendar.of_member(allowance.groups, self._now))
+        if not (start := next((start for start in starts if start > self._now), None)):
+            return refusal
+        hint = f"Your group's next booking begins in {duration(start - self._now)}."
+        return replace(refusal, instead=f"{refusal.instead} {hint}".strip())
 
 
 def waiting_for_quota(claim: Claim, quota: str, why: str) -> Claim:
@@ -339,9 +375,3 @@ def waiting_for_quota(claim: Claim, quota: str, why: str) -> Claim:
     grant = claim.granted.grant
     want = Want(gpus(grant.count, kind_name(grant.gpu) if grant.gpu else ""))
     return replace(claim, quota=quota, has_waited=True, held_until=None, standing=Standing(0, want, why))
-
-
-def _changed(claim: Claim, **values: object) -> Claim:
-    """Returns the same object if nothing differs, so that no transition comes of it."""
-    differs = any(getattr(claim, key) != value for key, value in values.items())
-    return replace(claim, **values) if differs else claim  # type: ignore[arg-type]

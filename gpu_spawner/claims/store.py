@@ -51,6 +51,8 @@ def read_line(database: Database, log: logging.Logger) -> list[Claim]:
                 held_until=row.held_until,
                 has_spawn=False,
                 is_change=row.is_change,
+                starts_by=row.starts_by,
+                starts_on=row.starts_on,
             )
         )
     return claims
@@ -69,6 +71,8 @@ def write_line(database: Database, claims: Sequence[Claim]) -> None:
             "deadline": claim.deadline,
             "held_until": claim.held_until,
             "is_change": claim.is_change,
+            "starts_by": claim.starts_by,
+            "starts_on": claim.starts_on,
         }
         for claim in claims
         if claim.ask
@@ -82,7 +86,15 @@ def write_line(database: Database, claims: Sequence[Claim]) -> None:
 def _row_of(claim: Claim | None) -> object:
     """Whatever can change in a claim's row. A claim has one from when it first waits until it has a pod."""
     if claim and claim.has_waited and claim.state in ("waiting", "held", "starting"):
-        return claim.id, claim.user, claim.joined_at, claim.deadline, claim.held_until
+        return (
+            claim.id,
+            claim.user,
+            claim.joined_at,
+            claim.deadline,
+            claim.held_until,
+            claim.starts_by,
+            claim.starts_on,
+        )
     return None
 
 

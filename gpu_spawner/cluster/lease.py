@@ -22,7 +22,8 @@ class Lease:
     """When a booking or a waiter needs the GPUs, however long the server takes to start."""
     booked_until: float | None = None
     """The end of the booking that it started under. Until then, no limit on hours or money stops it."""
-    is_borrowed: bool = False
+    borrowed_at: float | None = None
+    """When the server got GPUs that their owners may take back."""
     account: str | None = None
     gpu_hours_per_week: float | None = None
     budget_per_month: float | None = None

@@ -6,7 +6,8 @@ GPUs are kept for a server that waits.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gpu_spawner.cluster.nodes import Node
@@ -37,16 +38,16 @@ class Place:
 
     def given_back(self) -> "Place":
         """Keeping this frees the room that this place takes."""
-        return self._taking({resource: -amount for resource, amount in self.demand.requests.items()})
+        return self.taking({resource: -amount for resource, amount in self.demand.requests.items()})
 
     def beyond(self, own: "Place | None") -> "Place":
         """What the pod needs apart from the room that the pod which it replaces will leave."""
         if not own or own.node.name != self.node.name:
             return self
         has = own.demand.requests
-        return self._taking({key: max(0, n - has.get(key, 0)) for key, n in self.demand.requests.items()})
+        return self.taking({key: max(0, n - has.get(key, 0)) for key, n in self.demand.requests.items()})
 
-    def _taking(self, requests: Amounts) -> "Place":
+    def taking(self, requests: Amounts) -> "Place":
         return replace(self, demand=replace(self.demand, requests=requests))
 
 
@@ -66,6 +67,9 @@ class Places:
 
     def __iter__(self) -> Iterator[Place]:
         return (place for group in self.groups.values() for place in group.values())
+
+    def on(self, node: str) -> list[Place]:
+        return [group[node] for group in self.groups.values() if node in group]
 
     def __len__(self) -> int:
         """The number of nodes."""
@@ -108,6 +112,19 @@ class Room:
             self._kept[resource][name] = self._kept[resource].get(name, 0) + amount
         self._rank_again(name)
 
+    @contextmanager
+    def keeping(self, places: Sequence[Place]) -> Iterator[None]:
+        """Keeps these places only for a while."""
+        new_nodes = {place.node.name for place in places} - self.kept_nodes
+        for place in places:
+            self.keep(place)
+        try:
+            yield
+        finally:
+            for place in places:
+                self.keep(place.given_back())
+            self.kept_nodes -= new_nodes
+
     def is_spoken_for(self, node: Node) -> bool:
         return node.name in self.kept_nodes or self._promised.has(node.name)
 
@@ -131,6 +148,16 @@ class Room:
             amount <= max(0, self.on(place.node, resource, demand.priority_class))
             for resource, amount in demand.requests.items()
         )
+
+    def fitting(self, places: Places) -> list[Place]:
+        """Returns every place that fits, best first."""
+        ranks = sorted(
+            _rank(places, group, name, left)
+            for group, capacities in places.capacities.items()
+            for name, left in self.on_each(capacities, *group).items()
+            if self.fits(places.groups[group][name])
+        )
+        return [places.groups[group][name] for *_, name, group in ranks]
 
     def best(self, places: Places) -> Place | None:
         """Returns the place that fits best or, if none fits, that is closest to fitting.

@@ -24,6 +24,7 @@ from gpu_spawner.admission.request import (
 from gpu_spawner.admission.wording import duration, gpus
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.hub.changing import ChangeRefused, change, status_of
+from gpu_spawner.hub.extending import extend
 from gpu_spawner.hub.form import STATIC_ROUTE
 from gpu_spawner.hub.form_fields import request_from_selector
 from gpu_spawner.hub.home import page_url, server_in_scope
@@ -33,6 +34,7 @@ from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.upstream import refusal_status
 
 CHANGE_API_ROUTE = f"/api{CHANGE_ROUTE}"
+EXTEND_ROUTE = "/api/gpu/extend"
 RELEASE_ROUTE = "/api/gpu/release"
 MAX_BODY_BYTES = 4096
 
@@ -54,6 +56,14 @@ class _ServerApiHandler(GpuApiHandler[Runtime]):
             raise HTTPError(403, "A server's token is good only for that server.")
         assert isinstance(own, GPUSpawner)
         return own
+
+    def read_body(self, if_no_object: str) -> dict[str, Any]:
+        if len(self.request.body) > MAX_BODY_BYTES:
+            raise HTTPError(413, f"The body is at most {MAX_BODY_BYTES} bytes.")
+        if not isinstance(body := self.get_json_body(), dict):
+            raise MalformedRequest(if_no_object)
+        check_spelling(body, may_be_sites=False)
+        return body
 
 
 class ChangeApiHandler(_ServerApiHandler):
@@ -81,11 +91,7 @@ class ChangeApiHandler(_ServerApiHandler):
         self.set_status(204)
 
     def _request(self) -> Request | None:
-        if len(self.request.body) > MAX_BODY_BYTES:
-            raise HTTPError(413, f"The body is at most {MAX_BODY_BYTES} bytes.")
-        if not isinstance(body := self.get_json_body(), dict):
-            raise MalformedRequest("Send a JSON object with the request's keys, or {} to take a held GPU.")
-        check_spelling(body, may_be_sites=False)
+        body = self.read_body("Send a JSON object with the request's keys, or {} to take a held GPU.")
         if others := body.keys() - REQUEST_KEYS:
             raise MalformedRequest(f"{quote(min(others))} is not a GPU option, and only those can change.")
         if not body:
@@ -96,6 +102,25 @@ class ChangeApiHandler(_ServerApiHandler):
         if not request.wait:
             raise MalformedRequest("Say which GPU you want, or send a gpu_count of 0 to give yours back.")
         return replace(request, count=1)
+
+
+class ExtendHandler(_ServerApiHandler):
+    async def post(self) -> None:
+        spawner = self.find_server()
+        claim = self.runtime.controller.running(spawner.server_key)
+        if claim and not self.runtime.reports.allows_extension(claim.id):
+            raise HTTPError(429, "Too many requests for an extension. Try again in a few seconds.")
+        may_administer = self.get_scope_filter("admin:servers")(spawner.orm_spawner, kind="server")
+        try:
+            body = self.read_body('Send a JSON object, such as {"gpu_duration": "2h"}.')
+            if others := body.keys() - {"gpu_duration"}:
+                raise MalformedRequest(f"An extension takes only gpu_duration, and not {quote(min(others))}.")
+            extend(spawner, parse_request(body).terms.duration, may_administer and not self.has_servers_token)
+        except MalformedRequest as error:
+            raise HTTPError(400, "%s", error) from None
+        except ChangeRefused as error:
+            raise HTTPError(refusal_status(error.refusal), "%s", error) from None
+        self.write(json.dumps(status_of(spawner)))
 
 
 class ReleaseHandler(_ServerApiHandler):

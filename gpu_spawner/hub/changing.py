@@ -3,27 +3,26 @@
 import time
 import uuid
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from jupyterhub.handlers.base import BaseHandler
 
 from gpu_spawner.admin.metrics import count_refusal
 from gpu_spawner.admission.placement import place_on_cpu, withdraw_own_request
-from gpu_spawner.admission.profiles import chosen_by
-from gpu_spawner.admission.request import REQUEST_KEYS, Request
+from gpu_spawner.admission.request import Request
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import ChosenGpus
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.hub.drafts import group_overrides_of, plain_pod, profiles_of
 from gpu_spawner.hub.judging import why_uncountable
 from gpu_spawner.hub.launch import Launch
+from gpu_spawner.hub.options import options_with
 from gpu_spawner.hub.placing import why_no_cpu_node
 from gpu_spawner.hub.profiles import name_better_profile
 from gpu_spawner.hub.rehearsals import Rehearsals
-from gpu_spawner.hub.site_form import APART_KEY
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.switching import Switch
+from gpu_spawner.hub.times import iso
 from gpu_spawner.hub.upstream import Settings, apply_overrides
 
 _NOT_RUNNING = Refusal("unavailable", "Only a running server can change its GPU.")
@@ -45,23 +44,28 @@ def status_of(spawner: GPUSpawner) -> dict[str, Any]:
     """The answer of `GET /hub/api/gpu/change`."""
     runtime, key, switch = spawner.gpu_runtime, spawner.server_key, spawner.gpu_switch
     claim = None if switch else runtime.controller.change_of(key)
-    standing, until = claim and claim.standing, claim and claim.held_until
+    standing, until = (claim.standing, claim.held_until) if claim else (None, None)
     if switch:
         news = spawner.gpu_attempt.news if switch.stage != "stopping" else []
         doing = {"stopping": "Your server is stopping.", "starting": "Your server is starting again."}
         falling_back = f"{switch.failure} Your server is starting without a GPU."
         message = news[-1]["message"] if news else doing.get(switch.stage, falling_back)
     else:
-        message = standing.why if standing else runtime.kept_places.ending_of(key)
+        message = (standing and (standing.note or standing.why)) or runtime.kept_places.ending_of(key)
+    running = runtime.controller.running(key)
+    end = runtime.time_limits.end_of(running) if running else None
+    theirs = runtime.allowances()(key[0]).choices(running.account) if running and end else ()
     return {
         "state": "switching" if switch else claim.state if claim else "none",
         "place": standing.number if claim and standing and claim.state == "waiting" else None,
-        "estimated_start": None,
-        "held_until": datetime.fromtimestamp(until, UTC).isoformat(timespec="seconds") if until else None,
-        "ends_at": None,
+        "estimated_start": iso(claim.starts_by) if claim else None,
+        "held_until": iso(until),
+        "ends_at": iso(end.at) if end else None,
+        "end_reason": end and end.reason,
+        "max_duration": theirs[0].max_duration if theirs else None,
         "what": standing.want.what if standing else None,
         "message": message or None,
-        "has_gpu": runtime.controller.pod_of(key) is not None,
+        "has_gpu": running is not None,
     }
 
 
@@ -144,22 +148,13 @@ async def _claim(spawner: GPUSpawner, twin: GPUSpawner, request: Request) -> Non
         _refuse(refusal)
 
 
-async def options_with(spawner: GPUSpawner, request: Request) -> Settings:
-    """The server's saved options, with this request in place of the last."""
-    saved = spawner.saved_options()
-    of_profile = chosen_by(saved, await spawner.gpu_profiles()).defaults.keys()
-    ours = {APART_KEY} if APART_KEY in saved else REQUEST_KEYS - of_profile
-    sites = {key: value for key, value in saved.items() if key not in ours}
-    is_clash = (sites.keys() | of_profile) & REQUEST_KEYS
-    return sites | ({APART_KEY: request.to_options()} if is_clash else request.to_options())
-
-
 async def _as_if_starting(spawner: GPUSpawner, options: Settings, request: Request) -> GPUSpawner:
     """Returns a throwaway copy of the spawner, as it will be when the new server is judged."""
     twin = spawner.as_configured()
     twin.undo_pre_spawn_hook()
     twin.skips_callables, twin.user_options, twin.gpu_attempt = False, options, Launch(twin)
     twin.gpu_attempt.resource = ("nvidia.com/gpu", request.count) if request.count else None
+    twin.gpu_attempt.terms = request.terms
     twin.gpu_attempt.declines_gpu = not request.count
     for overrides in await group_overrides_of(spawner):
         apply_overrides(twin, overrides)

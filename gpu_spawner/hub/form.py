@@ -85,7 +85,7 @@ class GpuForm(Switchable, GpuOverrides):
         runtime = self.gpu_runtime
         runtime.users.note(self.user)
         allowance = runtime.allowances()(self.user.name)
-        if allowance.most is None:
+        if not allowance.counts_gpus:
             return allowance
         # A place that is kept for this server is given up for whatever it starts with.
         is_apart = not is_new or runtime.controller.kept_for(self.server_key)

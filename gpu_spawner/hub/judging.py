@@ -10,6 +10,7 @@ from gpu_spawner.admission.request import MalformedRequest, Request
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.admission.wording import duration, gpus, kind_name
 from gpu_spawner.claims.claim import Claim
+from gpu_spawner.claims.lending import is_lender
 from gpu_spawner.hub import upstream
 from gpu_spawner.hub.drafts import plain_pod, profiles_of
 from gpu_spawner.hub.launch import Launch
@@ -25,11 +26,6 @@ _MISCONFIGURED = Refusal(
     "GPUs are off because the hub's gpu_config has an error. Tell your admin: it is in the log.",
 )
 _UNCOUNTED = Refusal("unavailable", "The hub cannot count your servers' GPUs yet. Try again in a moment.")
-_HOURS_UNKNOWN = Refusal(
-    "unavailable",
-    "The hub cannot read how many of your GPU-hours are left this week.",
-    "Start without a GPU, or try again in a moment; if this lasts, tell your admin.",
-)
 
 
 async def judge_options(launch: Launch) -> None:
@@ -39,7 +35,7 @@ async def judge_options(launch: Launch) -> None:
         request = (await read_options(spawner)).request
     except MalformedRequest as error:
         await launch.refuse(await spawner.gpu_refusal_of(error))
-    launch.will_wait = bool(request.wait)
+    launch.will_wait, launch.terms = bool(request.wait), request.terms
     if not request.count:
         launch.resource = None
         await _allow_time_for_profile(launch)
@@ -61,6 +57,7 @@ async def judge_options(launch: Launch) -> None:
     more = max(0, (claim.deadline or 0) - time.time()) + grant.startup_seconds
     launch.allow_time(rehearsals.start_timeout(claim.granted.model_keys), more if claim.is_slow else None)
     _announce(launch, grant, claim.has_waited)
+    launch.tell_terms()
     spawner.set_gpu_resource(grant.resource, grant.count, launch.config)
     spawner.log.info("Granted to %s: %s", upstream.log_name(spawner), grant.annotation)
 
@@ -77,14 +74,24 @@ async def why_uncountable(launch: Launch) -> Refusal | None:
     if runtime.is_misconfigured:
         return _MISCONFIGURED
     allowance = launch.spawner.gpu_allowance()
-    if allowance.most and not launch.cluster.server_pods.has_listed:
+    if allowance.counts_gpus and not launch.cluster.server_pods.has_listed:
         return _UNCOUNTED
-    if allowance.knows_all_hours or allowance.why_not(1):
+    if all(
+        each.knows_all_hours or each.why_not(1)
+        for each in allowance.choices(launch.terms.account) or [allowance]
+    ):
         return None
-    launch.tell("The hub is reading how many of your GPU-hours are left.")
+    has_hours = any(each.gpu_hours_per_week is not None for each in allowance.choices(None))
+    what = "how many of your GPU-hours are left" if has_hours else "how much of your account's budget is left"
+    launch.tell(f"The hub is reading {what}.")
     with suppress(TimeoutError):
         await asyncio.wait_for(runtime.ledger.until_read(), LEDGER_SECONDS)
-    return None if runtime.ledger.has_read else _HOURS_UNKNOWN
+    return None if runtime.ledger.has_read else _unknown(f"{what} this {'week' if has_hours else 'month'}")
+
+
+def _unknown(what: str) -> Refusal:
+    instead = "Start without a GPU, or try again in a moment; if this lasts, tell your admin."
+    return Refusal("unavailable", f"The hub cannot read {what}.", instead)
 
 
 async def _claim(launch: Launch, request: Request, rehearsals: Rehearsals) -> Claim:
@@ -117,12 +124,22 @@ def _announce(launch: Launch, grant: Grant, has_waited: bool) -> None:
         launch.tell(f"It is your turn: your server gets {what}.")
 
 
+def _may_be_made_to_wait(launch: Launch) -> bool:
+    """An owner waits for borrowers to be stopped, and a booking's member for those who came before."""
+    config, calendar = launch.config, launch.controller.calendar
+    if not (calendar.bookings or any(each.lend for each in config.reservations)):
+        return False
+    allowance = launch.spawner.gpu_allowance()
+    return is_lender(allowance, config) or bool(calendar.of_member(allowance.groups, time.time()))
+
+
 async def _allow_time_for_profile(launch: Launch) -> None:
     """A profile's own GPUs are judged once its pod is built, but the hub's timeout is fixed before."""
     config, spawner = launch.config, launch.spawner
     kept = launch.controller.kept_for(spawner.server_key)
     may_wait = launch.will_wait or kept
-    if not (config.pools or config.pod.scheduler or may_wait):
+    is_made_to_wait = _may_be_made_to_wait(launch)
+    if not (config.pools or config.pod.scheduler or may_wait or is_made_to_wait):
         return
     twin = spawner.rehearsal()
     with suppress(Exception):  # if the fault is real, it comes again when the server starts
@@ -131,5 +148,6 @@ async def _allow_time_for_profile(launch: Launch) -> None:
         if own_gpu_resource(plain_pod(twin), config) or may_wait:
             twin.apply_gpu_overrides((), config)
             more = max((pool.startup for pool in config.pools), default=0)
-            more += config.max_wait if may_wait or config.pod.scheduler else 0
+            more += config.max_wait if may_wait or config.pod.scheduler or is_made_to_wait else 0
+            more += config.warn_before * is_made_to_wait
             launch.allow_time(twin.start_timeout, more if kept or launch.has_slow_slot() else None)

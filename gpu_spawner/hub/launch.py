@@ -5,23 +5,26 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 from typing import Any, NoReturn
 
 from markupsafe import Markup
 
 from gpu_spawner.admin.metrics import count_refusal
 from gpu_spawner.admission.grant import Grant
-from gpu_spawner.admission.request import Request
+from gpu_spawner.admission.request import Request, Terms
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.admission.wording import duration
+from gpu_spawner.admission.wording import duration, exact_duration
 from gpu_spawner.claims.asks import Ask, Granted
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.counts import lingering
 from gpu_spawner.cluster.annotations import CLAIM_ANNOTATION
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus import hardware
 from gpu_spawner.hub import upstream
 from gpu_spawner.hub.form_fields import OptionsReader
 from gpu_spawner.hub.kept_places import cancel_url
+from gpu_spawner.hub.times import clock, iso, next_minute, time_tag
 from gpu_spawner.k8s.tree import Object, get
 
 CANCELLED = Refusal("cancelled", "You cancelled the start of this server.")
@@ -30,6 +33,11 @@ ABANDONED_SECONDS = 5
 
 # KubeSpawner's own timeout strays by a tenth from `start_timeout`, and must not come before ours.
 _TIMEOUT_MARGIN = 1.2
+_WHEN = {
+    "booking": "when its GPUs are booked for a group",
+    "booking_over": "when your group's booking ends",
+    "waiter": "when someone in line needs its GPUs",
+}
 _RAW = Markup('<details class="small text-body-secondary"><summary>Kubernetes says</summary>{}</details>')
 _ESTIMATE = Markup('<span data-gpu-estimate="{}"></span>')
 _CANCEL = Markup(' <a href="{}" class="gpu-cancel">Cancel</a>')
@@ -39,10 +47,11 @@ class Launch:
     def __init__(self, spawner: OptionsReader) -> None:
         self.spawner, self.id = spawner, uuid.uuid4().hex
         self.controller, self.cluster = spawner.gpu_runtime.controller, spawner.gpu_runtime.cluster
-        self.config = self.cluster.config
+        self._config_of_grant: GpuConfig | None = None
         self.claim: Claim | None = None
         """As the controller last had it."""
         self.will_wait = False
+        self.terms = Terms()
         self.wants_gpu = False
         """Whether the user or the site has asked for a GPU, by any means."""
         self.declines_gpu = False
@@ -60,6 +69,11 @@ class Launch:
         self.estimate = ""
         """How long a new machine takes. The progress page keeps it in view until the pod has a node."""
         self._changed = asyncio.Event()
+
+    @property
+    def config(self) -> GpuConfig:
+        """It may change during a spawn. The pod is built with the one that its grant came from."""
+        return self._config_of_grant or self.cluster.config
 
     @property
     def granted(self) -> Granted | None:
@@ -153,6 +167,8 @@ class Launch:
             asyncio.get_running_loop().call_later(ABANDONED_SECONDS, end_claim)
 
     def _follow(self, claim: Claim) -> None:
+        if claim.granted is not self.granted:
+            self._config_of_grant = self.cluster.config if claim.granted else None
         self.claim = claim
         self._changed.set()
 
@@ -162,18 +178,43 @@ class Launch:
 
     def tell_place(self, raw: str = "") -> None:
         assert self.claim
-        if standing := self.claim.standing:
-            self.override(slow_spawn_message_threshold=0)  # KubeSpawner's plea for patience would hide this
-            place = f"You are number {standing.number} in line for {standing.want.what}."
-            sentence = f"{standing.why} {place} The wait ends after {duration(self.config.max_wait)}."
-            self.tell(sentence.strip(), raw, may_cancel=True, gpu_place_in_line=standing.number)
+        if not (standing := (claim := self.claim).standing):
+            return
+        self.override(slow_spawn_message_threshold=0)  # KubeSpawner's plea for patience would hide this
+        place = f"You are number {standing.number} in line for {standing.want.what}."
+        end = f"The wait ends after {duration((claim.deadline or 0) - claim.joined_at)}."
+        if at := claim.starts_by and next_minute(claim.starts_by):
+            is_in_time = (claim.starts_by or 0) < (claim.deadline or 0)
+            late = f" {end} To wait longer, cancel, and choose to wait in the background."
+            end = f"Your turn comes by about {clock(at)}.{'' if is_in_time else late}"
+        more: dict[str, Any] = {
+            "gpu_place_in_line": standing.number,
+            "gpu_estimated_start": iso(claim.starts_by),
+        }
+        self.tell(
+            f"{standing.note or standing.why} {place} {end}".strip(), raw, may_cancel=True, at=at, **more
+        )
 
-    def tell(self, sentence: str, raw: str = "", may_cancel: bool = False, **more: object) -> None:
+    def tell_terms(self) -> None:
+        """Says before the server starts when it will be stopped."""
+        if not (lease := self.claim and self.claim.lease):
+            return
+        if lease.borrowed_at:
+            notice = duration(self.config.warn_before)
+            self.tell(f"Your GPUs are borrowed. Their owners can take them back, with a warning of {notice}.")
+        if (end := lease.latest_end) and end.at < time.time() + (lease.seconds or inf):
+            self.tell(f"Your server will be stopped at {clock(end.at)}, {_WHEN[end.reason]}.", at=end.at)
+        elif lease.seconds:
+            self.tell(f"Your server will be stopped {exact_duration(lease.seconds)} after it is ready.")
+
+    def tell(
+        self, sentence: str, raw: str = "", may_cancel: bool = False, at: float | None = None, **more: object
+    ) -> None:
+        """`at` is a time that the sentence has, as `clock` words it."""
         if self.news and self.news[-1]["message"] == sentence:
             return
-        html = Markup.escape(sentence) + (
-            _CANCEL.format(cancel_url(self.spawner, self.id)) if may_cancel else ""
-        )
+        html = Markup.escape(sentence).replace(clock(at), time_tag(at)) if at else Markup.escape(sentence)
+        html += _CANCEL.format(cancel_url(self.spawner, self.id)) if may_cancel else ""
         html += _RAW.format(raw) if raw else ""
         html += _ESTIMATE.format(sentence if "gpu_place_in_line" in more else self.estimate * may_cancel)
         self.news.append({"message": sentence, "html_message": str(html), **more})

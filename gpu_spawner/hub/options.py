@@ -6,7 +6,9 @@ from typing import Any
 
 from jupyterhub.apihandlers.base import APIHandler
 
+from gpu_spawner.admission.profiles import chosen_by
 from gpu_spawner.admission.request import (
+    REQUEST_KEYS,
     MalformedRequest,
     Request,
     check_spelling,
@@ -52,6 +54,16 @@ async def read_options(spawner: OptionsReader) -> Asked:
     if request.wait and not (request.count or has_count or await spawner.gets_own_gpu()):
         request = replace(request, count=1)
     return Asked(request, has_count and not request.count and not saved.get("profile"))
+
+
+async def options_with(spawner: OptionsReader, request: Request) -> Settings:
+    """The server's saved options, with this request in place of the last."""
+    saved = spawner.saved_options()
+    of_profile = chosen_by(saved, await spawner.gpu_profiles()).defaults.keys()
+    ours = {APART_KEY} if APART_KEY in saved else REQUEST_KEYS - of_profile
+    sites = {key: value for key, value in saved.items() if key not in ours}
+    is_clash = (sites.keys() | of_profile) & REQUEST_KEYS
+    return sites | ({APART_KEY: request.to_options()} if is_clash else request.to_options())
 
 
 def _profile_of(options: Mapping[str, Any], profiles: list[Settings]) -> Settings:

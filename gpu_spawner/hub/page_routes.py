@@ -10,9 +10,8 @@ from tornado.web import HTTPError, authenticated
 from gpu_spawner.admission.profiles import chosen_by
 from gpu_spawner.admission.request import MalformedRequest, Request
 from gpu_spawner.claims.routes import RuntimeHandler
-from gpu_spawner.hub.changing import options_with
 from gpu_spawner.hub.home import page_url, render_servers, server_in_scope
-from gpu_spawner.hub.options import read_options
+from gpu_spawner.hub.options import options_with, read_options
 from gpu_spawner.hub.runtime import Runtime
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.upstream import Settings, WithoutActivity, fresh_spawner, has_own_form, spawn_future

@@ -3,15 +3,32 @@
 import json
 
 from gpu_spawner.admission.candidates import describe_limit
+from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.own_gpus import goes_to_a_queue
-from gpu_spawner.admission.placement import Manifest, own_gpu_resource, place_on_cpu, place_on_gpu
+from gpu_spawner.admission.placement import (
+    Manifest,
+    off_reserved_nodes,
+    own_gpu_resource,
+    place_on_cpu,
+    place_on_gpu,
+)
+from gpu_spawner.admission.server_container import fit_to_grant, image_notice
 from gpu_spawner.admission.tolerations import close_reservations
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import OwnGpus
 from gpu_spawner.claims.claim import Claim
-from gpu_spawner.cluster.annotations import CLAIMED_GPUS_ANNOTATION, GROUPS_ANNOTATION, USER_ANNOTATION
+from gpu_spawner.claims.durations import duration_of, lease_under
+from gpu_spawner.claims.standings import accounts_for
+from gpu_spawner.cluster.annotations import (
+    CLAIMED_GPUS_ANNOTATION,
+    GROUPS_ANNOTATION,
+    LEASE_ANNOTATION,
+    USER_ANNOTATION,
+)
+from gpu_spawner.cluster.lease import Lease
 from gpu_spawner.cluster.pods import read_demand
 from gpu_spawner.cluster.pools import may_grow
+from gpu_spawner.cluster.servers import LEASE
 from gpu_spawner.cluster.unmanaged import count_all_gpus, may_use_unmanaged_gpu, unmanaged_gpus
 from gpu_spawner.hub.judging import refuse_unless_countable
 from gpu_spawner.hub.launch import Launch
@@ -30,6 +47,7 @@ def place(launch: Launch, pod: Manifest) -> Manifest:
     spawner, cluster, config = launch.spawner, launch.cluster, launch.config
     if grant := launch.placed_by:
         pod = place_on_gpu(pod, grant, config, launch.id, cluster.nodes)
+        pod = fit_to_grant(pod, grant, cluster.constraints.defaults.get(spawner.namespace, {}))
         groups = sorted(group.name for group in spawner.user.groups)
         pod["metadata"]["annotations"][GROUPS_ANNOTATION] = json.dumps(groups)
         pod["metadata"]["annotations"][USER_ANNOTATION] = cluster.roster.id_of(spawner.user.name) or ""
@@ -55,30 +73,45 @@ async def place_when_free(launch: Launch, pod: Manifest) -> Manifest:
         launch.wants_gpu = True
         resource = own_gpu_resource(pod, config)
         allowance = spawner.gpu_allowance()
-        if resource or allowance.most or allowance.gpu_hours_per_week:
+        if resource or allowance.counts_gpus or any(each.needs_ledger for each in allowance.choices(None)):
             await refuse_unless_countable(launch)
         if resource:
             await _claim_own_gpus(launch, pod, resource)
     await launch.refuse_if_ended()
     pod = place(launch, pod)
+    if grant := launch.placed_by:
+        if notice := image_notice(pod, grant):
+            launch.tell(notice)
+    elif any(each.node_selector for each in config.reservations):
+        # Not in `place`, after which a subclass may still give the pod a GPU that admission could not reach.
+        pod = off_reserved_nodes(pod, config, spawner.gpu_allowance().reservations)
+        launch.has_changed_sites_pod |= _has_no_node(pod, cluster)
     if launch.declines_gpu and (refusal := why_no_cpu_node(pod, cluster)):
         await launch.refuse(refusal)
-    if unmanaged_gpus(pod, config.resources) and (refusal := _why_not_unmanaged(launch, pod)):
-        await launch.refuse(refusal)
+    lease = launch.claim.lease if launch.claim else None
+    if unmanaged_gpus(pod, config.resources):
+        if isinstance(verdict := _judge_unmanaged(launch, pod), Refusal):
+            await launch.refuse(verdict)
+        lease = lease or verdict
+    if lease and lease != Lease():
+        annotations = pod["metadata"].get("annotations") or {}
+        pod["metadata"]["annotations"] = annotations | {LEASE_ANNOTATION: LEASE.dump_json(lease).decode()}
     gpus, key = count_all_gpus(pod, config.resources), spawner.server_key
     if launch.granted:
         launch.controller.confirm(launch.id, gpus, cluster.constraints.demand_of(pod, spawner.namespace))
     else:
         launch.controller.end_kept(key)
         if gpus:
-            launch.controller.count(Claim(launch.id, *key, gpus))
+            launch.controller.count(Claim(launch.id, *key, gpus, account=lease.account if lease else None))
     return pod
 
 
 async def _claim_own_gpus(launch: Launch, pod: Manifest, resource: str) -> None:
     constraints, config, namespace = launch.cluster.constraints, launch.config, launch.spawner.namespace
     demand = constraints.demand_of(pod, namespace, config.pod.runtime_class)
-    ask = OwnGpus(resource, demand, goes_to_a_queue(pod, config), constraints.knows_all_of(pod, namespace))
+    ask = OwnGpus(
+        resource, demand, goes_to_a_queue(pod, config), constraints.knows_all_of(pod, namespace), launch.terms
+    )
     # The hub's timeout was fixed before there was a pod, and only a lengthened one allows for a wait.
     may_linger = launch.start_timeout is not None
     claim = await launch.claim_gpus(ask, count_all_gpus(pod, config.resources), may_linger)
@@ -86,15 +119,23 @@ async def _claim_own_gpus(launch: Launch, pod: Manifest, resource: str) -> None:
         await launch.refuse(launch.with_hint_of_line(refusal) if refusal.is_worth_waiting_for else refusal)
     if claim.has_waited:
         launch.tell("It is your turn.")
+    launch.tell_terms()
 
 
-def _why_not_unmanaged(launch: Launch, pod: Manifest) -> Refusal | None:
+def _judge_unmanaged(launch: Launch, pod: Manifest) -> Lease | Refusal:
     """A GPU that we do not manage cannot be narrowed to a model or a mode, so such a limit refuses it."""
-    allowance = launch.spawner.gpu_allowance()
-    cause = allowance.why_not(count_all_gpus(pod, launch.config.resources))
-    if not cause and (allowance.models is not None or allowance.modes is not None):
-        cause = f"{describe_limit(allowance)}, and this profile's GPUs are not known to be such."
-    return Refusal("limit", cause) if cause else None
+
+    def judge(allowance: Allowance) -> Lease | Refusal:
+        cause = allowance.why_not(count_all_gpus(pod, launch.config.resources))
+        if not cause and (allowance.models is not None or allowance.modes is not None):
+            cause = f"{describe_limit(allowance)}, and this profile's GPUs are not known to be such."
+        seconds = Refusal("limit", cause) if cause else duration_of(launch.terms.duration, allowance)
+        return seconds if isinstance(seconds, Refusal) else lease_under(allowance, seconds)
+
+    choices = accounts_for(launch.terms.account, launch.spawner.gpu_allowance(), launch.config)
+    if isinstance(choices, Refusal):
+        return choices
+    return min(map(judge, choices), key=lambda verdict: isinstance(verdict, Refusal))
 
 
 def why_no_cpu_node(pod: Manifest, cluster: WatchedCluster) -> Refusal | None:

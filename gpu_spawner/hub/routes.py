@@ -11,6 +11,7 @@ from tornado.web import HTTPError, StaticFileHandler, authenticated
 
 from gpu_spawner.admin import routes as admin
 from gpu_spawner.admission.limits import unlimited
+from gpu_spawner.admission.offers import offers_to_json
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.hub import change_routes, page_routes
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
@@ -33,7 +34,7 @@ class OffersHandler(GpuApiHandler[Runtime]):
         else:
             runtime = self.runtime
             offers = await runtime.offers(runtime.site_drafts, unlimited(runtime.config))
-        self.write(json.dumps({"offers": [offer.to_json() for offer in offers or ()]}))
+        self.write(json.dumps(offers_to_json(offers or ())))
 
 
 class SelectorHandler(GpuApiHandler[Runtime]):
@@ -123,6 +124,7 @@ ROUTES: list[tuple[Any, ...]] = [
     (RESUME_ROUTE, ResumeHandler, _WITH_RUNTIME),
     (CHANGE_ROUTE, change_routes.ChangePageHandler, _WITH_RUNTIME),
     (change_routes.CHANGE_API_ROUTE, change_routes.ChangeApiHandler, _WITH_RUNTIME),
+    (change_routes.EXTEND_ROUTE, change_routes.ExtendHandler, _WITH_RUNTIME),
     (change_routes.RELEASE_ROUTE, change_routes.ReleaseHandler, _WITH_RUNTIME),
     (RESTART_ROUTE, page_routes.RestartHandler, _WITH_RUNTIME),
     (HOME_ROUTE, page_routes.HomeHandler, _WITH_RUNTIME),

@@ -1,14 +1,17 @@
 """The steps of a spawn, in the order in which JupyterHub and KubeSpawner take them."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from jupyterhub.utils import maybe_future
 
 from gpu_spawner.admission.placement import own_gpu_resource, withdraw_own_request
+from gpu_spawner.admission.request import Request
 from gpu_spawner.claims.claim import RunningPod
 from gpu_spawner.cluster.pods import read_demand
 from gpu_spawner.cluster.servers import Server
@@ -18,16 +21,19 @@ from gpu_spawner.hub.form_fields import OptionsReader
 from gpu_spawner.hub.judging import judge_options
 from gpu_spawner.hub.launch import CANCELLED, Launch
 from gpu_spawner.hub.manifests import to_manifest, write_back
+from gpu_spawner.hub.options import options_with, read_options
 from gpu_spawner.hub.outages import OutlastsOutages
 from gpu_spawner.hub.placing import place, place_when_free
 from gpu_spawner.hub.profiles import prepare_options
 from gpu_spawner.hub.progress import Event, PodWatch, with_our_news
 from gpu_spawner.hub.stop_notice import StopNotice
+from gpu_spawner.hub.switching import Switch
+from gpu_spawner.hub.time_limits import TimeLimited
 from gpu_spawner.hub.upstream import apply_overrides
 from gpu_spawner.hub.users import note_pod
 
 
-class GPUSpawner(StopNotice, OutlastsOutages, OptionsReader):
+class GPUSpawner(StopNotice, TimeLimited, OutlastsOutages, OptionsReader):
     """A KubeSpawner whose users pick from the cluster's real GPUs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -82,19 +88,19 @@ class GPUSpawner(StopNotice, OutlastsOutages, OptionsReader):
         await super().load_user_options()
         self._show_users_choice()
         if chosen := self.gpu_attempt.chosen:
-            self.apply_gpu_overrides(chosen.model_keys, self.gpu_runtime.config)
+            self.apply_gpu_overrides(chosen.model_keys, self.gpu_attempt.config)
         apply_overrides(self, self.gpu_attempt.overrides)
 
     def _show_users_choice(self) -> None:
         attempt = self.gpu_attempt
         if attempt.resource or attempt.declines_gpu:
-            self.set_gpu_resource(*attempt.resource or ("", 0), self.gpu_runtime.config)
+            self.set_gpu_resource(*attempt.resource or ("", 0), self.gpu_attempt.config)
 
     async def get_pod_manifest(self) -> Any:
         pod = await super().get_pod_manifest()
         if self.is_rehearsal:
             return pod
-        attempt, config = self.gpu_attempt, self.gpu_runtime.config
+        attempt, config = self.gpu_attempt, self.gpu_attempt.config
         async with never_counted(attempt):
             manifest = to_manifest(pod)
             if chosen := attempt.chosen:
@@ -132,6 +138,15 @@ class GPUSpawner(StopNotice, OutlastsOutages, OptionsReader):
 
     def note_running_pod(self) -> None:
         self.gpu_runtime.controller.note_beside(self.server_key, self.running_pod())
+
+    async def switch_to_line(self) -> Switch | None:
+        """A borrower whose GPUs are taken back is restarted without them, and waits in the background."""
+        if (request := (await read_options(self)).request).count:
+            options = await options_with(self, replace(request, wait="background"))
+        else:  # A profile's own GPUs can be waited for only on the progress page.
+            options = self.saved_options() | {"gpu_wait": True}
+        why = "The owners of your borrowed GPU needed it back, so your server was restarted without it."
+        return Switch(options, await options_with(self, Request()), time.time(), why=why)
 
     def has_pod_of(self, server: Server) -> bool:
         """Whether that is the pod of the present server, and not one that an earlier start has left."""

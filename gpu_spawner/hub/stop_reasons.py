@@ -11,6 +11,13 @@ _WORDS = {
     "idle": "was stopped on {when} to give its GPU back: the GPU had been idle for {idle}, and no cell or "
     "terminal command was running.",
     "released": "was stopped on {when} to give its GPU back, as you asked.",
+    "time_limit": "was stopped on {when}, because its time with its GPU was up.",
+    "booking": "was stopped on {when}, because its GPU was booked for a group from then on.",
+    "booking_over": "was stopped on {when}, because your group's booking ended.",
+    "waiter": "was stopped on {when}, because its GPU had been promised to someone in line from then on.",
+    "owner": "was stopped on {when}, because the owners of its borrowed GPU needed it back.",
+    "hours": "was stopped on {when}, because your GPU-hours for that week were used up.",
+    "budget": "was stopped on {when}, because your account's budget for that month was spent.",
     "admin": "was stopped by an admin on {when}.",
     "culler": "was stopped on {when} by the hub's culler, which stops servers that have been inactive or "
     "running for too long.",

@@ -39,6 +39,8 @@ class Switch:
     stage: Literal["stopping", "starting", "falling back"] = "stopping"
     failure: str = ""
     """Why the server did not start with `options`."""
+    why: str = ""
+    """What the user is told afterwards, if the switch was not their own wish."""
 
 
 class Switchable(KubeSpawner):
@@ -126,11 +128,13 @@ class Switches:
             _save(user, name, switch := replace(switch, stage="starting"))
         if switch.stage == "starting":
             if not (failure := await _spawn(handler, user, name, switch.options, fields)):
-                return ""
+                return str(switch.why)
             self._controller.end_change((user.name, name))
             _save(user, name, switch := replace(switch, stage="falling back", failure=failure))
         if failure := await _spawn(handler, user, name, switch.without_gpu, fields):
             return f"Your server did not start again, not even without a GPU. {failure}"
+        if switch.why:
+            return f"{switch.why} It could not rejoin the line. {switch.failure}"
         return f"Your server did not start as you chose, so it now runs without a GPU. {switch.failure}"
 
 

@@ -1,6 +1,8 @@
 """Receives servers' reports of GPU activity. The answer says when to report next, and when a stop is due."""
 
 import json
+import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from jupyterhub import orm
@@ -9,21 +11,30 @@ from jupyterhub.utils import utcnow
 from pydantic import ValidationError
 from tornado.web import HTTPError
 
-from gpu_spawner.claims.claim import quota_of
+from gpu_spawner.admission.limits import Allowance
+from gpu_spawner.claims.claim import Claim, quota_of
 from gpu_spawner.claims.controller import Controller
 from gpu_spawner.claims.routes import GpuApiHandler
+from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.idle.reports import Reports
-from gpu_spawner.idle.rules import Report, Watch, is_needed
+from gpu_spawner.idle.rules import FASTEST_REPORT_SECONDS, Report, Watch, is_needed
 from gpu_spawner.usage.ledger import Ledger
 
 MAX_REPORT_BYTES = 1024
 
 
+class TimeLimits(Protocol):
+    def end_of(self, claim: Claim) -> End | None: ...
+
+
 class Runtime(Protocol):
+    time_limits: TimeLimits
     controller: Controller
     ledger: Ledger
     reports: Reports
+
+    def allowances(self) -> Callable[[str], Allowance]: ...
 
 
 class Reporter(Protocol):
@@ -59,12 +70,37 @@ class ActivityHandler(GpuApiHandler[Runtime]):
             self.db.commit()
 
         is_dry_run = bool(controller.config.idle and controller.config.idle.dry_run)
-        left, interval = watch.seconds_left, self.runtime.reports.interval
-        answer = {"interval": min(interval, left or interval), "stop_in": None if is_dry_run else left}
-        self.finish(json.dumps(answer))
+        left = watch.seconds_left
+        self.finish(json.dumps(self._answer(controller.claims[server.claim_id], left, is_dry_run)))
         is_noted_already = is_dry_run and before and before.seconds_left == 0
         if left == 0 and not is_noted_already:
             await self._reclaim(spawner, server, watch, is_dry_run)
+
+    def _answer(self, claim: Claim, idle_left: float | None, is_dry_run: bool) -> dict[str, Any]:
+        """`stop_in` is for the earliest stop whose warning has begun."""
+        end, warning = self.runtime.time_limits.end_of(claim), self.runtime.controller.config.warn_before
+        ends_in = max(0, round(end.at - time.time(), 1)) if end else None
+        stops = [] if idle_left is None or is_dry_run else [(idle_left, "idle")]
+        due = [self._interval, idle_left]
+        if end and ends_in is not None:
+            stops += [(ends_in, end.reason)] if ends_in <= warning else []
+            due.append(max(FASTEST_REPORT_SECONDS, ends_in - warning if ends_in > warning else ends_in))
+        stop_in, reason = min(stops, default=(None, None))
+        theirs = self.runtime.allowances()(claim.user).choices(claim.account) if end else ()
+        return {
+            "interval": min(filter(None, due)),
+            "stop_in": stop_in,
+            "reason": reason,
+            "ends_in": ends_in,
+            "end_reason": end and end.reason,
+            "max_duration": theirs[0].max_duration if theirs else None,
+        }
+
+    @property
+    def _interval(self) -> float:
+        """An owner can begin a warning at any time, and the server must hear of it early on."""
+        warning = self.runtime.controller.config.warn_before
+        return min(self.runtime.reports.interval, max(FASTEST_REPORT_SECONDS, warning / 4))
 
     def _reporter(self) -> tuple[Reporter, Server]:
         """Finds the server by its token. A report names no server, so it cannot be about someone else's."""
@@ -73,7 +109,7 @@ class ActivityHandler(GpuApiHandler[Runtime]):
         server = self.runtime.controller.pod_of((spawner.user.name, spawner.name))
         if not (server and server.claim_id and server.grant):
             raise HTTPError(409, "This server is not known to have been granted a GPU.")
-        if not self.runtime.reports.allows_report(server.claim_id):
+        if not self.runtime.reports.allows_report(server.claim_id, self._interval):
             raise HTTPError(429, "Too many reports.")
         if not self.is_token_of(spawner):
             raise HTTPError(403, "Only a server can report, with its own token.")

@@ -124,6 +124,8 @@ def is_needed(grant: Mapping[str, Any], pod: Demand, snapshot: Snapshot, config:
     if any((node.name, resource) in snapshot.awaited for node, resource in places):
         return True
     # Free GPUs in a reservation do not count, because other users cannot have them.
-    places = [each for each in places if not any(map(config.reservation_of, each[0].taints))] or places
+    places = [
+        (node, r) for node, r in places if not config.reservations_on(node.labels, node.taints)
+    ] or places
     is_known = bool(places) and snapshot.coverage != "none"
     return is_known and not any(snapshot.room(node, resource, pod) for node, resource in places)

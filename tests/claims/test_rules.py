@@ -222,7 +222,9 @@ def test_waiters_keep_their_places_while_their_node_is_away_for_a_moment(ailing)
     world.advance(60)
     assert world.line == {"first": 1, "second": 2}
     standing = world.claims["first"].standing
-    assert (standing.why, standing.want.what) == ("No node offers such GPUs at the moment.", "1 T4 GPU")
+    why = "No node offers such GPUs at the moment."
+    why = "The only node with such GPUs is cordoned for maintenance." if ailing is cordoned else why
+    assert (standing.why, standing.want.what) == (why, "1 T4 GPU")
     world.set_nodes(t4())
     assert (world.state("first"), world.line) == ("t4", {"second": 1})
 

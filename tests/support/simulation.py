@@ -19,7 +19,7 @@ from gpu_spawner.cluster.usage import Usage
 from gpu_spawner.config.schema import parse_config
 from gpu_spawner.k8s.quantity import parse_amounts
 
-_STORED = ("ask", "joined_at", "deadline", "held_until", "is_change")
+_STORED = ("ask", "joined_at", "deadline", "held_until", "is_change", "starts_by", "starts_on")
 
 
 @cache

@@ -1,0 +1,189 @@
+"""What will be left on each node at each time to come, as servers end and as slots begin."""
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from gpu_spawner.cluster.pods import Demand
+from gpu_spawner.cluster.room import Place, Places, Room
+
+_Opening = tuple[float, float]
+"""From when, and until when, a pod would fit on a node."""
+
+
+class Span(NamedTuple):
+    """How long a pod needs its room for."""
+
+    seconds: float = inf
+    before_booking: float = inf
+    """If a booking cuts the time short, this many seconds will do."""
+    enough_until: float = inf
+    """Room until this time will do, whatever comes after it."""
+
+
+class Slot(NamedTuple):
+    """Room that is taken for a time. One whose place is `given_back` frees room instead."""
+
+    place: Place
+    start: float
+    end: float = inf
+
+
+class Timetable:
+    """It starts from what `room` has left now. Each slot has a key, by which it can be taken out again."""
+
+    def __init__(self, room: Room, now: float) -> None:
+        self.room, self.now = room, now
+        self.slots: dict[Hashable, Slot] = {}
+        self.booking_starts: set[float] = set()
+        self._changes: dict[str, dict[float, dict[str, int]]] = {}
+        """By node and time, how much of each resource comes free."""
+        self._taken: dict[str, set[Hashable]] = {}
+        self._openings: dict[str, dict[int, tuple[Demand, list[_Opening]]]] = {}
+        self._rankings: dict[tuple[Places, Span], list[tuple[float, str]]] = {}
+
+    def put(self, key: Hashable, slot: Slot) -> None:
+        self.remove(key)
+        self.slots[key] = slot
+        self._count(slot, -1)
+        if not (is_release := min(slot.place.demand.requests.values(), default=0) < 0):
+            self._taken.setdefault(slot.place.node.name, set()).add(key)
+        self.touch(slot.place.node.name, is_release)
+
+    def remove(self, key: Hashable) -> Slot | None:
+        if slot := self.slots.pop(key, None):
+            self._count(slot, 1)
+            self._taken.get(slot.place.node.name, set()).discard(key)
+            self.touch(slot.place.node.name)
+        return slot
+
+    def touch(self, node: str, has_more: bool = True) -> None:
+        """Call it when what `room` has left on a node has changed."""
+        self._openings.pop(node, None)
+        for (places, _), ranking in self._rankings.items() if has_more else ():
+            if node in places.preferences:
+                heapq.heappush(ranking, (self.now, node))
+
+    def taken_on(self, node: str) -> set[Hashable]:
+        """The keys of the slots that take room on a node."""
+        return self._taken.get(node, set())
+
+    def changes_on(self, node: str) -> bool:
+        return node in self._changes
+
+    def least(self, place: Place, start: float, end: float) -> int:
+        """The fewest GPUs that are left in a place during a time."""
+        left = least = self.room.on(place.node, place.resource, place.demand.priority_class)
+        for time, change in sorted(self._changes.get(place.node.name, {}).items()):
+            if time > start and time >= end:
+                break
+            left += change.get(place.resource, 0)
+            least = left if time <= start else min(least, left)
+        return least
+
+    def slot_in(self, place: Place, span: Span, not_before: float = 0) -> Slot | None:
+        """The earliest slot in one place."""
+        for opens, closes in self._openings_of(place):
+            start = max(opens, not_before)
+            end = min(closes, start + span.seconds)
+            is_enough = closes >= span.enough_until or (
+                closes in self.booking_starts and closes - start >= span.before_booking
+            )
+            if start < closes and (closes >= start + span.seconds or is_enough):
+                return Slot(place, start, end)
+        return None
+
+    def closes_at(self, place: Place) -> float:
+        """Until when a pod that starts now can stay. It is now, if the pod does not fit."""
+        opens, closes = next(iter(self._openings_of(place)), (inf, inf))
+        return closes if opens <= self.now else self.now
+
+    def slot_now(self, places: Places, span: Span) -> Slot | None:
+        """The best slot that starts now. One that is not cut short comes first, and then the fullest node."""
+        if not ((best := self.room.best(places)) and self.room.fits(best)):
+            return None
+        if self.closes_at(best) >= self.now + span.seconds:
+            return Slot(best, self.now, self.now + span.seconds)
+        slots = (self.slot_in(place, span) for place in self.room.fitting(places))
+        now = (slot for slot in slots if slot and slot.start <= self.now)
+        return max(now, key=lambda slot: slot.end, default=None)
+
+    def earliest(self, places: Places, span: Span) -> Slot | None:
+        if (places, span) not in self._rankings:
+            self._rankings[places, span] = sorted(self._bounds(places))
+        # No entry is later than its node's true time. So the first one that turns out exact is the earliest.
+        ranking = self._rankings[places, span]
+        while ranking:
+            bound, node = ranking[0]
+            slots = (self.slot_in(place, span) for place in places.on(node))
+            if not (slot := min(filter(None, slots), key=lambda each: each.start, default=None)):
+                heapq.heappop(ranking)
+            elif slot.start <= bound:
+                return slot
+            else:
+                heapq.heapreplace(ranking, (slot.start, node))
+        return None
+
+    def out_of_reach(self, until: float) -> list[Place]:
+        """What is left now, but not to a pod that stays until then. Keep it before that pod is judged."""
+        places = []
+        for node, keys in self._taken.items():
+            slots = (self.slots[key] for key in keys)
+            if not (slot := next((s for s in slots if s.start < until or s.start <= self.now), None)):
+                continue
+            change: Counter[str] = Counter()
+            worst: Counter[str] = Counter()
+            for time, amounts in sorted(self._changes[node].items()):
+                if time <= self.now or time < until:
+                    change.update(amounts)
+                    worst |= -change
+            places.append(slot.place.taking(dict(worst)))
+        return places
+
+    def _count(self, slot: Slot, sign: int) -> None:
+        changes = self._changes.setdefault(slot.place.node.name, {})
+        for time, factor in ((max(self.now, slot.start), sign), (slot.end, -sign)):
+            if time < inf:
+                change = changes.setdefault(time, {})
+                for resource, amount in slot.place.demand.requests.items():
+                    change[resource] = change.get(resource, 0) + factor * amount
+                if not any(change.values()):
+                    del changes[time]
+
+    def _bounds(self, places: Places) -> Iterator[tuple[float, str]]:
+        """A node that has no GPU left now can have none before its first change."""
+        for group, capacities in places.capacities.items():
+            left = self.room.on_each(capacities, *group)
+            for node in capacities:
+                if left.get(node, 0) > 0:
+                    yield self.now, node
+                elif changes := self._changes.get(node):
+                    yield min(changes), node
+
+    def _openings_of(self, place: Place) -> list[_Opening]:
+        known = self._openings.setdefault(place.node.name, {})
+        if (key := id(place.demand)) not in known:
+            known[key] = place.demand, list(self._scan(place))  # The demand is kept, so its id is not reused.
+        return known[key][1]
+
+    def _scan(self, place: Place) -> Iterator[_Opening]:
+        node, demand = place.node, place.demand
+        spare = {
+            resource: self.room.on(node, resource, demand.priority_class) - amount
+            for resource, amount in demand.requests.items()
+            if amount
+        }
+        changes, opens = self._changes.get(node.name, {}), None
+        for time in sorted({self.now, *changes}):
+            for resource, amount in changes.get(time, {}).items():
+                if resource in spare:
+                    spare[resource] += amount
+            if min(spare.values(), default=0) >= 0:
+                opens = time if opens is None else opens
+            elif opens is not None:
+                yield opens, time
+                opens = None
+        if opens is not None:
+            yield opens, inf
