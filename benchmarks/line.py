@@ -1,6 +1,8 @@
 """Replays a workload through the real `step`, beside a model of the first release's rules.
 
 Run it from the checkout: .venv/bin/python -m benchmarks.line [TRACE]
+Each task then runs again with a declared duration: the next of 1, 2, 4 and 8 hours. It still ends when it
+did, which is mostly much earlier.
 TRACE is a CSV file with the columns start_s, end_s and gpus. Without it, the workload is made from a seed.
 """
 
@@ -43,13 +45,16 @@ def squeezed(tasks, nodes):
 class Present:
     """The real `step`. Each pod lands on the node that it is steered to."""
 
-    def __init__(self, nodes):
+    def __init__(self, nodes, declares=False):
         config = {"max_wait": "168h", "max_waiting": 10_000}
         self._world = Simulation(*(a100(f"node-{n}", CARDS) for n in range(nodes)), config=config)
+        self._declares, self._promised = declares, {}
+        self.promises, self.late = 0, []
 
-    def arrive(self, now, task, gpus):
+    def arrive(self, now, task, gpus, seconds):
         self._world.now = now
-        self._world.wait(str(task), gpus)
+        hours = next(hours for hours in (1, 2, 4, 8) if seconds <= hours * 3600)
+        self._world.wait(str(task), gpus, duration=f"{hours}h" if self._declares else None)
         return self._started()
 
     def leave(self, now, task):
@@ -59,6 +64,13 @@ class Present:
 
     def _started(self):
         started, self._world.started_at = self._world.started_at, {}
+        for name, at in started.items():
+            if promised := self._promised.pop(name, None):
+                self.promises += 1
+                self.late += [at - promised] if at > promised + 1e-3 else []
+        for claim in self._world.claims.values():
+            if claim.starts_by:  # The earliest time that it was ever shown counts, and so the first does too.
+                self._promised[claim.id] = min(claim.starts_by, self._promised.get(claim.id, claim.starts_by))
         return list(map(int, started))
 
 
@@ -68,7 +80,7 @@ class Released:
     def __init__(self, nodes):
         self._free, self._line, self._running = [CARDS] * nodes, [], {}
 
-    def arrive(self, now, task, gpus):
+    def arrive(self, now, task, gpus, seconds):
         self._line.append((task, gpus))
         return self._serve()
 
@@ -101,7 +113,8 @@ def replay(rules, tasks, nodes):
         idle, before = idle + free * (now - before) * bool(waiting), now
         waiting += is_arrival
         free += 0 if is_arrival else tasks[task][2]
-        for started in rules.arrive(now, task, tasks[task][2]) if is_arrival else rules.leave(now, task):
+        _, seconds, gpus = tasks[task]
+        for started in rules.arrive(now, task, gpus, seconds) if is_arrival else rules.leave(now, task):
             start, seconds, gpus = tasks[started]
             waits[started], waiting, free = (now - start) / 60, waiting - 1, free - gpus
             heapq.heappush(events, (now + seconds, False, started))
@@ -115,8 +128,13 @@ if __name__ == "__main__":
     print(f"{len(workload)} tasks, {sum(gpus > 1 for *_, gpus in workload)} of them with several GPUs")
     for size in (4, 8):
         arrivals = squeezed(workload, size)
-        ours, released = (replay(rules(size), arrivals, size) for rules in (Present, Released))
-        print(f"{size} nodes of {CARDS} GPUs")
-        titles = "mean wait, minutes", "of multi-GPU requests", "GPU-hours idle while someone waits"
-        for title, now, then in zip(titles, ours, released, strict=True):
-            print(f"  {title}: {now:.1f}, {now / then:.2f} of the released rules' {then:.1f}", flush=True)
+        released = replay(Released(size), arrivals, size)
+        for declares in (False, True):
+            ours = replay(rules := Present(size, declares), arrivals, size)
+            print(f"{size} nodes of {CARDS} GPUs, {'with' if declares else 'without'} declared durations")
+            titles = "mean wait, minutes", "of multi-GPU requests", "GPU-hours idle while someone waits"
+            for title, now, then in zip(titles, ours, released, strict=True):
+                print(f"  {title}: {now:.1f}, {now / then:.2f} of the released rules' {then:.1f}", flush=True)
+            if declares:
+                late = f"{len(rules.late)} started later, by up to {max(rules.late, default=0):.0f} s"
+                print(f"  {rules.promises} were promised a time, and {late}", flush=True)

@@ -7,10 +7,14 @@ from gpu_spawner.admission.limits import allowance_of
 from gpu_spawner.admission.offers import find_offers
 from gpu_spawner.admission.request import parse_request
 from gpu_spawner.claims.asks import ChosenGpus, Draft
+from gpu_spawner.claims.bookings import NO_BOOKINGS, Booking, Calendar
 from gpu_spawner.claims.claim import Claim, with_pod, without_pod
 from gpu_spawner.claims.counts import for_newcomer
+from gpu_spawner.claims.durations import end_of
+from gpu_spawner.claims.extensions import why_not_extend
 from gpu_spawner.claims.rules import step
 from gpu_spawner.cluster.fleet import Fleet
+from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.nodes import read_node
 from gpu_spawner.cluster.pods import Demand, Pod, Priority
 from gpu_spawner.cluster.servers import Server
@@ -36,7 +40,7 @@ class Simulation:
         self.now, self.coverage, self.lands_at_once = 1000.0, "all", True
         self.claims, self.ended, self.started_at = {}, {}, {}
         self.pods, self.usage = {}, Usage()
-        self.nodes = Fleet()
+        self.nodes, self.calendar, self.stopped_for = Fleet(), NO_BOOKINGS, {}
         self.set_nodes(*nodes)
 
     @property
@@ -111,7 +115,7 @@ class Simulation:
         before, self.claims = self.claims, {}
         for claim in before.values():
             if claim.pod:
-                self._put(with_pod(None, claim.pod))
+                self._put(replace(with_pod(None, claim.pod), end=claim.end))
             elif claim.has_waited:
                 state = "held" if claim.held_until else "waiting"
                 stored = {key: getattr(claim, key) for key in _STORED}
@@ -131,17 +135,63 @@ class Simulation:
         self.now += seconds
         self.step()
 
+    def book(self, name, count, *times, per_user=1, **options):
+        """For the group of that name. Each time is a start and an end, in seconds from now."""
+        times = tuple((self.now + start, self.now + end) for start, end in times)
+        offer = chosen(count=1, **options).request
+        self.calendar = Calendar(
+            [*self.calendar.bookings, Booking(name, frozenset([name]), offer, count, per_user, times)]
+        )
+        self.step()
+
+    def end(self, name):
+        """When the hub will stop a server, and why."""
+        claim = self.claims[name]
+        recall = claim.recalled_at and End(claim.recalled_at, "owner")
+        return min(filter(None, (end_of(claim, self.now), recall)), default=None)
+
+    def extend(self, name, seconds):
+        """Returns the refusal, if there is one."""
+        claim, until = self.claims[name], self.now + seconds
+        inputs = self.claims, self.snapshot, self.allowance, self.config, self.calendar, self.now
+        if not (refusal := why_not_extend(claim, until, *inputs)):
+            self._put(replace(claim, end=End(until, "time_limit")))
+            self.step()
+        return refusal
+
+    def run_for(self, seconds):
+        """Passes time, and stops each server as its end comes."""
+        until = self.now + seconds
+        while True:
+            ends = {name: self.end(name) for name, claim in self.claims.items() if claim.pod}
+            others = [time for each in self.calendar.occurrences(self.now) for time in each[:2]]
+            others += (claim.starts_by or claim.held_until or 0 for claim in self.claims.values())
+            times = [until, *(end.at for end in ends.values() if end), *(t for t in others if t > self.now)]
+            self.now = max(self.now, min(times))
+            for name, end in ends.items():
+                if end and end.at <= self.now:
+                    self.stopped_for[name] = end.reason
+                    self.usage.remove(self.pods.pop(name))
+                    self._put(without_pod(self.claims[name]))
+            self.step()
+            if self.now >= until:
+                return
+
     def land(self, name, node=None):
         claim = self.claims[name]
         node = node or claim.node
         self._bind(name, node, claim.demand.requests)
-        self._put(with_pod(claim, Server(*claim.key, claim.gpus, claim.demand, name, node=node, uid=name)))
+        pod = Server(*claim.key, claim.gpus, claim.demand, name, node=node, uid=name, lease=claim.lease)
+        self._put(
+            replace(with_pod(claim, replace(pod, groups=tuple(claim.groups))), end=end_of(claim, self.now))
+        )
         self.started_at[name] = self.now
 
     def step(self):
         """Until nothing changes any more, as the controller does."""
         while True:
-            self.claims, transitions = step(self.claims, self.snapshot, self.allowance, self.config, self.now)
+            inputs = self.claims, self.snapshot, self.allowance, self.config, self.now, self.calendar
+            self.claims, transitions = step(*inputs)
             self.ended |= {claim.id: claim for _, claim in transitions if claim.state == "ended"}
             started = [claim for _, claim in transitions if claim.state == "starting"]
             if not started:
