@@ -26,6 +26,7 @@ from gpu_spawner.admission.request import (
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import ChosenGpus
 from gpu_spawner.claims.claim import ServerKey
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.hub.drafts import FormDrafts, group_overrides_of, profiles_of
 from gpu_spawner.hub.overrides import GpuOverrides
 from gpu_spawner.hub.profile_facts import facts_of, offer_key, profile_facts
@@ -58,15 +59,15 @@ class GpuForm(Switchable, GpuOverrides):
         config=True,
         help="""
         Settings for gpu-spawner: a dict, or the path of a YAML file. Every key is optional, and with
-        none the cluster's GPUs are discovered and offered to everyone. It is read once for the whole hub,
-        so a profile or a group cannot override it.
+        none the cluster's GPUs are discovered and offered to everyone. The hub takes up changes to a file
+        while it runs. The settings are for the whole hub, so a profile or a group cannot override them.
         """,
     )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.gpu_runtime = runtime_for(self)
-        self._drafts: tuple[FormDrafts, float] | None = None
+        self._drafts: tuple[FormDrafts, float, GpuConfig] | None = None
         self._site_keys: SiteKeys | None = None
         self._before_options: GpuOverrides | None = None
 
@@ -105,8 +106,8 @@ class GpuForm(Switchable, GpuOverrides):
         return bool(chosen_by(self.user_options, await self.gpu_profiles()).gpus)
 
     async def _form_drafts(self) -> FormDrafts:
-        if self._drafts is None or time.monotonic() > self._drafts[1]:
-            config = self.gpu_runtime.config
+        config = self.gpu_runtime.config
+        if self._drafts is None or time.monotonic() > self._drafts[1] or self._drafts[2] is not config:
             site = (self._before_options or self).as_configured()
             try:
                 for overrides in await group_overrides_of(self):
@@ -118,7 +119,7 @@ class GpuForm(Switchable, GpuOverrides):
                     "Offering GPUs to %s without the site's profiles", self.user.name, exc_info=True
                 )
                 return FormDrafts(site, config)
-            self._drafts = drafts, time.monotonic() + _DRAFTS_SECONDS
+            self._drafts = drafts, time.monotonic() + _DRAFTS_SECONDS, config
         return self._drafts[0]
 
     async def render_gpu_selector(self, is_change: bool = False, start: Request | None = None) -> str:

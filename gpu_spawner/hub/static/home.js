@@ -11,6 +11,7 @@
   function show(html) {
     const fresh = document.createElement("div");
     fresh.innerHTML = html;
+    window.gpuLocalTimes(fresh);
     if (fresh.innerHTML === part.innerHTML) return;
     const focused = [...part.querySelectorAll("a")].indexOf(document.activeElement);
     part.replaceChildren(...fresh.childNodes);
