@@ -1,13 +1,18 @@
 """Extends JupyterHub's own handlers. `extra_handlers` cannot, because the hub's routes come before them."""
 
 from jupyterhub import apihandlers, handlers
-from jupyterhub.apihandlers.users import UserServerAPIHandler
+from jupyterhub.apihandlers.users import SpawnProgressAPIHandler, UserServerAPIHandler
 from jupyterhub.handlers.pages import SpawnHandler
 
 from gpu_spawner.admin.routes import NotesWhoStops
+from gpu_spawner.hub.reasons import ErrorHasReason, FailedEventHasReason
 from gpu_spawner.hub.second_choice import TakesSecondChoice
 
-_MIXINS = {UserServerAPIHandler: NotesWhoStops, SpawnHandler: TakesSecondChoice}
+_MIXINS = {
+    UserServerAPIHandler: (NotesWhoStops, ErrorHasReason),
+    SpawnProgressAPIHandler: (FailedEventHasReason,),
+    SpawnHandler: (TakesSecondChoice,),
+}
 
 
 def extend_handlers() -> None:
@@ -17,5 +22,5 @@ def extend_handlers() -> None:
             for theirs, ours in _MIXINS.items():
                 if issubclass(handler, theirs) and not issubclass(handler, ours):
                     # The hub's metrics name a handler by its module and its class.
-                    extended = type(handler.__name__, (ours, handler), {"__module__": handler.__module__})
+                    extended = type(handler.__name__, (*ours, handler), {"__module__": handler.__module__})
                     routes[index] = (pattern, extended, *rest)

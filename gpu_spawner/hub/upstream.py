@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import jupyterhub
 import jupyterhub.spawner
+from jupyterhub import orm
 from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.utils import url_path_join
 from kubespawner import KubeSpawner
@@ -23,6 +24,7 @@ from gpu_spawner.admission.verdicts import Refusal
 _IS_HUB_5 = jupyterhub.version_info[0] < 6
 
 Settings = dict[str, Any]
+START_SCOPE = "servers" if _IS_HUB_5 else "start:servers"
 
 
 class UpstreamSteps(KubeSpawner):
@@ -160,6 +162,22 @@ def fresh_spawner(user: Any, name: str) -> Any:
     return user.spawners[name]
 
 
+def scratch_spawner(user: Any, name: str, options: Settings) -> Any:
+    """A spawner that the hub does not know of. The user's own methods would save a server of that name."""
+    known = user.orm_spawners.get(name)
+    spawner = user.spawner_class(
+        user=user,
+        orm_spawner=orm.Spawner(name=name),
+        hub=user.settings["hub"],
+        authenticator=user.authenticator,
+        config=user.settings["config"],
+        user_options=options,
+        _deprecated_db_session=user.db,
+    )
+    spawner.load_state((known and known.state) or {})
+    return spawner
+
+
 def log_name(spawner: KubeSpawner) -> str:
     """Names a server as the hub's own log does."""
     return f"{spawner.user.name}:{spawner.name}".removesuffix(":")
@@ -178,7 +196,7 @@ def refusal_error(refusal: Refusal) -> Exception:
     else:
         reason = f"gpu_{refusal.reason}"
         error = jupyterhub.spawner.SpawnException(refusal.message, reason=reason, status_code=status)
-    error.jupyterhub_message = refusal.message
+    error.jupyterhub_message, error.gpu_reason = refusal.message, refusal.reason
     assert isinstance(error, Exception)
     return error
 
