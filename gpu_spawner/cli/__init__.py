@@ -1,24 +1,35 @@
 """The `gpu-spawner` command. Each subcommand has a module or a folder of its own."""
 
+from collections import UserDict
+from importlib import import_module
+from typing import Any
+
 import click
 
-from gpu_spawner import __version__
-from gpu_spawner.cli.check import check
-from gpu_spawner.cli.demo import demo
-from gpu_spawner.cli.doctor.command import doctor
-from gpu_spawner.cli.inject.command import inject
-from gpu_spawner.cli.inventory import inventory
-from gpu_spawner.cli.release import release
-from gpu_spawner.cli.reserve.command import reserve
-from gpu_spawner.cli.sharing.command import sharing
-from gpu_spawner.cli.usage import usage
-from gpu_spawner.cli.verify.command import verify
+_MODULES = {
+    "check": "check",
+    "demo": "demo",
+    "doctor": "doctor.command",
+    "inject": "inject.command",
+    "inventory": "inventory",
+    "release": "release",
+    "reserve": "reserve.command",
+    "run": "run.command",
+    "runs": "run.detached",
+    "sharing": "sharing.command",
+    "usage": "usage",
+    "verify": "verify.command",
+}
 
 
-@click.group(
-    commands=[check, demo, doctor, inject, inventory, release, reserve, sharing, usage, verify],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-@click.version_option(__version__, prog_name="gpu-spawner")
+class _Commands(UserDict[str, Any]):
+    """Imports a command when it is used. Importing them all takes longer than a short `run`."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(import_module(f"{__name__}.{self.data[name]}"), name)
+
+
+@click.group(commands=_Commands(_MODULES), context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="gpu-spawner", prog_name="gpu-spawner")
 def main() -> None:
     """GPUs for JupyterHub on Kubernetes."""

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from jupyterhub.apihandlers.users import UserServerAPIHandler
 from jupyterhub.user import User
 from jupyterhub.utils import url_escape_path, url_path_join
-from tornado.web import HTTPError
+from tornado.web import HTTPError, RequestHandler
 
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.admission.wording import printable
@@ -26,7 +26,7 @@ from gpu_spawner.hub.runs import silence_seconds
 from gpu_spawner.hub.runtime import Runtime
 from gpu_spawner.hub.site_form import APART_KEY
 from gpu_spawner.hub.upstream import Settings, refusal_error, spawn_future
-from gpu_spawner.hub.verdict import about_to_start, options_in_body
+from gpu_spawner.hub.verdict import about_to_start, object_in_body
 
 MOST_RUNS = 50
 """For each user, with those that have ended and are not removed yet."""
@@ -99,9 +99,8 @@ class RunListHandler(_RunsHandler):
             return f"{public.scheme}://{public.netloc}"
         for service in ("PROXY_HTTP", "PROXY_PUBLIC"):  # Zero to JupyterHub's, with automatic HTTPS or not
             if host := os.environ.get(f"{service}_SERVICE_HOST"):
-                return (
-                    f"http://{f'[{host}]' if ':' in host else host}:{os.environ[f'{service}_SERVICE_PORT']}"
-                )
+                port = os.environ[f"{service}_SERVICE_PORT"]
+                return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         bound = urlsplit(self.proxy.public_url)
         is_any = bound.hostname in (None, "0.0.0.0", "::")
         host = f"{urlsplit(self.hub.api_url).hostname}:{bound.port}" if is_any else bound.netloc
@@ -109,7 +108,7 @@ class RunListHandler(_RunsHandler):
 
 
 class RunHandler(_RunsHandler, UserServerAPIHandler):
-    SUPPORTED_METHODS = ("PUT", "POST", "DELETE", "OPTIONS")
+    get, patch = RequestHandler.get, RequestHandler.patch  # JupyterHub 6 has these for a server.
     slow_spawn_timeout = 0
     run_id: str | None = None
     """The spawner reads it, to tell the run's own start from any other."""
@@ -120,7 +119,7 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
 
     async def put(self, run_id: str) -> None:
         """Starts the run's server, unless it is active. So a client that got no answer can ask again."""
-        user, options = self.check_scopes(), options_in_body(self)
+        user, body = self.check_scopes(), object_in_body(self)
         if found := _find(user, run_id):
             server, run = found
             if run.is_detached:
@@ -129,8 +128,11 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
                 run = replace(run, ended_at=None, reason=None, message=None)
         else:
             server = f"run-{run_id}" if self.allow_named_servers else ""
-            await self._check_new(user, server, options)
-            command = printable(self.get_argument("command", "")[:_LONGEST_COMMAND])
+            options, command = body.get("options", {}), body.get("command", "")
+            if not (isinstance(options, dict) and isinstance(command, str)):
+                raise HTTPError(400, "options must be an object, and command must be text.")
+            await self._check_new(user, server, options, bool(body.get("detach")))
+            command = printable(command[:_LONGEST_COMMAND])
             run = Run(run_id, command, time.time(), options, has_server=False, owns_server=bool(server))
         if not (found and self.model(user, server, run)["server_state"] != "stopped"):
             self._run = run
@@ -143,14 +145,14 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
         self.set_header("Content-Type", "application/json")
         self.write(json.dumps(self.model(user, *found)))
 
-    async def _check_new(self, user: User, server: str, options: Settings) -> None:
+    async def _check_new(self, user: User, server: str, options: Settings, will_detach: bool) -> None:
         if server and server in user.orm_spawners:
             raise HTTPError(409, f"You have a server named {server} already.")
         if APART_KEY in options:
             raise HTTPError(400, f"{APART_KEY} is set by the form only.")
         if len(_runs_of(user)) >= MOST_RUNS:
             raise refusal_error(_TOO_MANY)
-        if self.get_argument("detach", ""):
+        if will_detach:
             twin = await about_to_start(self, user, server, dict(options))
             if not await may_have_lasting_volume(twin):
                 raise refusal_error(_NO_VOLUME)
@@ -175,7 +177,7 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
 
     async def post(self, run_id: str) -> None:
         """A report that the run is still wanted. Its own server says so too, once the run is detached."""
-        user, body = self.caller(), options_in_body(self)
+        user, body = self.caller(), object_in_body(self)
         own = self.server_named_by_token()
         is_own = own and own.gpu_run and own.gpu_run.id == run_id and self.is_token_of(own)
         server, run = _existing(user if is_own else self.check_scopes(), run_id)

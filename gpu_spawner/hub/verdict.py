@@ -48,7 +48,7 @@ class VerdictHandler(ErrorHasReason, GpuApiHandler[Runtime]):
             raise HTTPError(404, "There is no such user.")
         if server and not self.allow_named_servers:
             raise HTTPError(400, "Named servers are not enabled.")
-        options = options_in_body(self)
+        options = object_in_body(self)
         try:
             answer = await _judge(await about_to_start(self, user, server, options))
         except HTTPError as error:  # the site's own refusal
@@ -59,14 +59,13 @@ class VerdictHandler(ErrorHasReason, GpuApiHandler[Runtime]):
         self.write(json.dumps(answer))
 
 
-def options_in_body(handler: GpuApiHandler[Runtime]) -> Settings:
+def object_in_body(handler: GpuApiHandler[Runtime]) -> Settings:
     body = handler.request.body
     if len(body) > MAX_BODY_BYTES or body.count(b"[") + body.count(b"{") > _MOST_BRACKETS:
         raise HTTPError(413, f"The body is at most {MAX_BODY_BYTES} bytes and {_MOST_BRACKETS} brackets.")
-    options = handler.get_json_body() if body else {}
-    if not isinstance(options, dict):
-        raise HTTPError(400, "Send a JSON object with the spawn's options.")
-    return options
+    if not isinstance(found := handler.get_json_body() if body else {}, dict):
+        raise HTTPError(400, "The body must be a JSON object.")
+    return found
 
 
 async def about_to_start(handler: Any, user: User, server: str, options: Settings) -> GPUSpawner:

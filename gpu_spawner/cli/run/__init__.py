@@ -1,0 +1,1 @@
+"""`gpu-spawner run` and `gpu-spawner runs`. The scripts in `remote/` run on the server."""

@@ -1,0 +1,147 @@
+"""`gpu-spawner runs`."""
+
+import json
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+
+import click
+
+from gpu_spawner.cli.hub_address import hub_option
+from gpu_spawner.cli.options import print_table
+from gpu_spawner.cli.run.failures import RunFailure, ending_by_signal, tell
+from gpu_spawner.cli.run.holding import Hold, bring_back, copy_output
+from gpu_spawner.cli.run.hub import Hub, Json
+from gpu_spawner.cli.run.remote.supervisor import OWN_FAILURE
+from gpu_spawner.cli.run.server import RunFolder
+
+_LISTED = ("id", "command", "detached", "began_at", "ended_at", "status", "reason", "message", "server")
+_run_argument = click.argument("run_id", metavar="ID")
+
+
+@click.group(invoke_without_command=True)
+@hub_option
+@click.option("--json", "as_json", is_flag=True, help="Print the list as JSON.")
+@click.pass_context
+def runs(context: click.Context, hub: str | None, as_json: bool) -> None:
+    """List your runs, and get the logs and results of those that are detached."""
+    context.obj = hub
+    if context.invoked_subcommand:
+        return
+    found = Hub(hub).runs
+    if as_json:
+        listed = [{key: run[key] for key in _LISTED} | {"state": _state(run)} for run in found]
+        click.echo(json.dumps({"runs": listed}, indent=2))
+    elif found:
+        print_table(("ID", "BEGAN", "STATE", "RESULT", "COMMAND"), map(_row, found))
+    else:
+        click.echo("You have no runs.")
+
+
+def _state(run: Json) -> str:
+    return "ended" if run["ended_at"] else "starting" if run["server_state"] == "starting" else "running"
+
+
+def _row(run: Json) -> tuple[str, ...]:
+    began = f"{datetime.fromisoformat(run['began_at']).astimezone():%Y-%m-%d %H:%M}"
+    result = run["reason"] or "" if run["status"] is None else f"exit {run['status']}"
+    return run["id"], began, _state(run), result, run["command"]
+
+
+def _find(address: str | None, run_id: str, needs_files: bool = False) -> tuple[Hub, Json]:
+    hub = Hub(address or click.get_current_context().obj)
+    if not (run := next((each for each in hub.runs if each["id"] == run_id), None)):
+        raise RunFailure("You have no run with that ID. `gpu-spawner runs` lists yours.")
+    if needs_files and not run["detached"]:
+        raise RunFailure("That run is not detached, so its output and results go to its own client.")
+    return hub, run
+
+
+@contextmanager
+def _visit(hub: Hub, run: Json) -> Iterator[tuple[Hold, RunFolder]]:
+    """The files are on the server's volume, so a server that has stopped starts again, without a GPU."""
+    if run["server_state"] == "stopping":
+        hub.end(run["id"], keep=True)
+    hold = Hold(hub, run["id"], keep=True)
+    hold.is_left_running = run["server_state"] in ("starting", "running")
+    if not hold.is_left_running:
+        tell("Starting the run's server without a GPU, to read its files.")
+    with hold.server({}) as folder:
+        yield hold, folder
+
+
+@runs.command()
+@_run_argument
+@hub_option
+@click.option("--follow", is_flag=True, help="Go on printing until the run ends.")
+def logs(run_id: str, hub: str | None, follow: bool) -> None:
+    """Print what a run has printed."""
+    with ending_by_signal():
+        the_hub, run = _find(hub, run_id, needs_files=True)
+        with _visit(the_hub, run) as (hold, folder):
+            try:
+                copy_output(folder, follow=follow and not run["ended_at"])
+                return
+            except RunFailure:
+                if run["ended_at"] or hold.run["server_state"] != "stopped":
+                    raise
+        # The server stops as soon as the command ends, which may be before its last lines have been read.
+        with _visit(the_hub, hold.run) as (_, again):
+            again.frames_read = folder.frames_read
+            copy_output(again, follow=False)
+
+
+@runs.command()
+@_run_argument
+@hub_option
+@click.option("--keep", is_flag=True, help="Do not remove the run afterwards.")
+def fetch(run_id: str, hub: str | None, keep: bool) -> None:
+    """Print an ended run's log, bring its results into this folder, and remove it.
+
+    It exits with the command's status.
+    """
+    with ending_by_signal():
+        the_hub, run = _find(hub, run_id, needs_files=True)
+        if not run["ended_at"]:
+            raise RunFailure(
+                f"The run has not ended. Follow it with: gpu-spawner runs logs --follow {run_id}"
+            )
+        with _visit(the_hub, run) as (hold, folder):
+            try:
+                copy_output(folder, follow=False)
+            except RunFailure as error:
+                tell(error.message)
+            folder.launch(log := f"pack-{secrets.token_hex(4)}", "pack")
+            packed = copy_output(folder, log)
+            assert packed
+            if not bring_back(folder, packed, packed["outputs"], run_id):
+                tell(f"The run is kept, with its files in {folder.name} on {the_hub.url_of(run)}")
+            elif not keep:
+                hold.keep = hold.is_left_running = False
+    if run["status"] is None:
+        tell(f"The command did not finish ({run['reason']}): {run['message']}")
+    sys.exit(OWN_FAILURE if run["status"] is None else run["status"])
+
+
+@runs.command()
+@_run_argument
+@hub_option
+def stop(run_id: str, hub: str | None) -> None:
+    """Stop a run's server. A detached run's log and results can still be fetched."""
+    the_hub, run = _find(hub, run_id)
+    the_hub.end(run_id, keep=run["detached"])
+
+
+@runs.command()
+@_run_argument
+@hub_option
+def remove(run_id: str, hub: str | None) -> None:
+    """Stop a run, and delete it with its log and its results."""
+    with ending_by_signal():
+        the_hub, run = _find(hub, run_id)
+        if run["detached"]:
+            with suppress(RunFailure), _visit(the_hub, run) as (hold, _):  # Its volume may be one that stays.
+                hold.keep = hold.is_left_running = False
+        the_hub.end(run_id, keep=False)
