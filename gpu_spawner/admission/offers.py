@@ -94,10 +94,7 @@ class _Stock:
 
 
 def _most_on_node(candidate: Candidate, floor: Floor) -> int:
-    """How many of its GPUs an empty node has the CPU and memory for."""
-    node, beside = candidate.node, candidate.draft.beside
-    fitting = ((node.capacity(name) - beside.get(name, 0)) // n for name, n in floor.amounts.items())
-    return min([candidate.supply.units, *fitting])
+    return min(candidate.supply.units, floor.most_on(candidate.node, candidate.draft))
 
 
 def find_offers(

@@ -1,5 +1,6 @@
 """Sizes a server to its GPUs: `per_gpu` is a floor under the CPU and memory that its profile asks for."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -35,6 +36,11 @@ class Floor(NamedTuple):
             for name, amount in self.amounts.items()
         }
         return replace(draft, requests={**draft.requests, **raised}) if raised else draft
+
+    def most_on(self, node: Node, draft: Demand) -> int:
+        """For how many GPUs an empty node has the CPU and memory."""
+        fitting = ((node.capacity(k) - draft.beside.get(k, 0)) // n for k, n in self.amounts.items())
+        return max(0, min(fitting, default=sys.maxsize))
 
 
 NO_FLOOR = Floor()

@@ -1,14 +1,16 @@
 """`gpu-spawner inventory`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import click
 
 from gpu_spawner.admission.candidates import why_hidden
+from gpu_spawner.admission.limits import unlimited
 from gpu_spawner.admission.offers import Offer, find_offers
+from gpu_spawner.admission.sizing import NO_FLOOR, Floor, describe_floor, floors_of
 from gpu_spawner.admission.unusable import likely_model_label, remedy
 from gpu_spawner.admission.wording import duration, kind_name, listing
 from gpu_spawner.cli.options import (
@@ -23,7 +25,10 @@ from gpu_spawner.cli.options import (
 )
 from gpu_spawner.cli.snapshots import from_option, load_snapshot
 from gpu_spawner.cluster.nodes import Node
+from gpu_spawner.cluster.pods import Demand
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.files import load_config
+from gpu_spawner.gpus.discovery import Gpu
 
 _MOST_LINES = 12
 """If more nodes than this are hidden for the same reason, they are listed on one line."""
@@ -59,7 +64,8 @@ def inventory(
     # Each pool is listed once, as the first of the machines that it can start.
     pools = {id(node.planned_by): node for node in reversed(snapshot.startable_nodes)}
     nodes += [replace(node, name=node.name.partition(",")[0]) for node in reversed(pools.values())]
-    hidden = [(node, reason) for node in nodes if (reason := why_hidden(node, site, config))]
+    floors = floors_of(snapshot, config)
+    hidden = [(node, reason) for node in nodes if (reason := _why_hidden(node, site, config, floors))]
     if as_json:
         report = {
             "offers": [offer.to_json() for offer in offers],
@@ -73,6 +79,16 @@ def inventory(
         _print_hidden(hidden)
 
 
+def _why_hidden(node: Node, site: Demand, config: GpuConfig, floors: Mapping[Gpu, Floor]) -> str | None:
+    if reason := why_hidden(node, site, config):
+        owners = config.reservations_on(node.labels, node.taints)
+        is_lent = all(each.lend for each in owners) and not why_hidden(node, site, config, unlimited(config))
+        return f"{reason}, which lends it" if is_lent else reason
+    if all(floors.get(supply.gpu, NO_FLOOR).most_on(node, site) == 0 for supply in node.supplies):
+        return "has less CPU or memory than `per_gpu` asks for"
+    return None
+
+
 def _hidden_json(node: Node, reason: str) -> dict[str, Any]:
     gpus = [{**supply.gpu.to_json(), "total": supply.units} for supply in node.supplies]
     return {"node": node.name, "reason": reason, "fix": remedy(node), "gpus": gpus}
@@ -84,6 +100,8 @@ def _print_offers(offers: Sequence[Offer]) -> None:
     else:
         click.echo("No GPUs are on offer.")
     for offer in offers:
+        if size := describe_floor(offer.floor):
+            say(f"A server gets at least {size} with each {kind_name(offer.gpu)}.")
         if offer.startup_seconds:
             machines = f"machines that start in about {duration(offer.startup_seconds)}"
             say(f"The counts of {kind_name(offer.gpu)} include {machines}.")

@@ -207,6 +207,12 @@ class GpuConfig(Section):
     def tolerations(self) -> tuple[Toleration, ...]:
         return tuple(map(Toleration.parse, self.tolerate))
 
+    @cached_property
+    def without_floors(self) -> "GpuConfig":
+        """The configuration for pods that are not users' servers, to which `per_gpu` does not apply."""
+        models = {key: each.model_copy(update={"per_gpu": None}) for key, each in self.models.items()}
+        return self.model_copy(update={"models": models})
+
     def model_keys(self, model: str, all_models: Collection[str]) -> tuple[str, ...]:
         """The keys of `models` that apply to a model."""
         return tuple(key for key in self.models if model in select_models(key, all_models))
@@ -294,6 +300,9 @@ def _reservation_problems(config: GpuConfig) -> Iterator[tuple[Place, str]]:
 
 
 def _why_no_reservation(reservation: Reservation, config: GpuConfig) -> str | None:
+    if reservation.lend and config.warn_before >= config.max_wait:
+        problem = "it lends, but its owners would give up before a borrower is stopped"
+        return f"{problem}: make `max_wait` longer than `warn_before`"
     if reservation.node_selector:
         return "it has both `node_selector` and `taint`: keep one of them" if reservation.taint else None
     toleration = reservation.toleration

@@ -1,6 +1,6 @@
 """Runs every check of `gpu-spawner doctor` on what was read from a cluster."""
 
-from gpu_spawner.cli.doctor import access, devices, dra, placement, settings
+from gpu_spawner.cli.doctor import access, devices, dra, placement, settings, stranded
 from gpu_spawner.cli.doctor.findings import Check, Finding, merged
 from gpu_spawner.cli.doctor.survey import Survey, Unread
 
@@ -16,6 +16,7 @@ CHECKS: dict[str, Check] = {
     "untainted-nodes": placement.untainted_nodes,
     "gpu-tolerations": placement.gpu_tolerations,
     "cpu-nodes": placement.cpu_nodes,
+    "stranded-gpus": stranded.stranded_gpus,
     "runtime-class": settings.runtime_class,
     "configuration": settings.unmatched,
 }

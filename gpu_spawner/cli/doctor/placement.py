@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from gpu_spawner.admission.candidates import lacks_host_ipc, why_closed
 from gpu_spawner.admission.limits import unlimited
-from gpu_spawner.admission.placement import place_on_cpu
+from gpu_spawner.admission.placement import off_reserved_nodes, place_on_cpu
 from gpu_spawner.admission.wording import listing
 from gpu_spawner.cli.doctor.findings import Finding, Severity
 from gpu_spawner.cli.doctor.survey import Host, Survey, known
 from gpu_spawner.cluster.nodes import Node
-from gpu_spawner.cluster.pods import Demand, read_demand
+from gpu_spawner.cluster.pods import read_demand
 from gpu_spawner.cluster.servers import PodSummary
 from gpu_spawner.config.policy import RESERVATION_LABEL
 from gpu_spawner.config.schema import GpuConfig
@@ -50,7 +50,7 @@ def hidden_nodes(survey: Survey) -> Iterator[Finding]:
         else:
             for taint in node.taints:
                 if why_closed(replace(node, taints=(taint,), supplies=()), site, config, everyone):
-                    yield _hiding(taint, node, severity)
+                    yield _hiding(taint, node, severity, config)
         if lacks_host_ipc(node, config):
             yield Finding(severity, f"GPU nodes are not offered, because {_GKE_MPS}", _ALLOW_HOST_IPC, name)
     for index, pool in enumerate(config.pools):
@@ -59,8 +59,13 @@ def hidden_nodes(survey: Survey) -> Iterator[Finding]:
             yield Finding("warning", message, _ALLOW_HOST_IPC)
 
 
-def _hiding(taint: Taint, node: Node, severity: Severity) -> Finding:
+def _hiding(taint: Taint, node: Node, severity: Severity, config: GpuConfig) -> Finding:
     message = f"The taint {taint} hides GPU nodes from all users."
+    for each in config.reservations:
+        if each.node_selector and each.toleration.tolerates(taint):
+            why = f"The reservation {each.name} has a `node_selector`, and needs no taint."
+            fix = f"{why} Run `gpu-spawner reserve {each.name} --release`."
+            return Finding(severity, message, fix, (node.name,))
     if taint.is_lifecycle:
         fix = "Kubernetes removes it when the node is well: see `kubectl describe node NODE`."
         return Finding("warning", message, fix, (node.name,))
@@ -98,7 +103,9 @@ def cpu_nodes(survey: Survey) -> Iterator[Finding]:
     if survey.has_autoscaler:
         yield Finding("warning", f"{message}, unless the autoscaler can start one.", fix)
     else:
-        yield Finding("error", f"{message}: each is tainted, cordoned, not ready or not selected.", fix)
+        yield Finding(
+            "error", f"{message}: each is tainted, reserved, cordoned, not ready or not selected.", fix
+        )
 
 
 def _cpu_homes(survey: Survey) -> list[Host]:
@@ -109,8 +116,8 @@ def _cpu_homes(survey: Survey) -> list[Host]:
         own = {Toleration.of(taint) for host in hosts for taint in host.node.taints}
         tolerations += [each for each in own if _is_for_gpu_pods(each, config)]
     draft = {"spec": {"containers": [], "tolerations": [each.to_manifest() for each in tolerations]}}
-    placed = read_demand(place_on_cpu(draft, config, [host.node for host in hosts])["spec"])
-    pod = Demand(selector=survey.site.selector, tolerations=placed.tolerations)
+    placed = off_reserved_nodes(place_on_cpu(draft, config, [host.node for host in hosts]), config)
+    pod = replace(read_demand(placed["spec"]), selector=survey.site.selector)
     return [
         host
         for host in hosts

@@ -1,6 +1,6 @@
 """Checks that what `gpu_config` names is in the cluster."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from gpu_spawner.admission.wording import kind_name, listing
 from gpu_spawner.cli.doctor.findings import Finding, Severity
@@ -42,6 +42,7 @@ def unmatched(survey: Survey) -> Iterator[Finding]:
     nodes = running + [next(planned_nodes(pool, 0, running)) for pool in boundless]
     yield from _models(config, nodes)
     yield from _taints(config, nodes, running)
+    yield from _selected_nodes(config, nodes, running)
     yield from _pools(config, running)
     yield from _sharing(config, [host.for_sharing for host in known(survey.hosts) if host.for_sharing])
     if (label := config.model_label) and running and not any(label in node.labels for node in running):
@@ -94,13 +95,46 @@ def _taints(config: GpuConfig, nodes: Sequence[Node], running: Sequence[Node]) -
             problem = f"no GPU node has the taint {text}"
             yield _finding(("tolerate", index), problem, fix, "note" if may_come else "warning")
     for index, reservation in enumerate(config.reservations):
-        if not any(map(reservation.toleration.tolerates, taints)):
+        if not (reservation.node_selector or any(map(reservation.toleration.tolerates, taints))):
             yield _finding(
                 ("reservations", index),
                 f"no node is reserved for {reservation.name} now",
                 f"When it is needed, run `gpu-spawner reserve {reservation.name} --model MODEL --gpus N`.",
                 "note",
             )
+
+
+def _selected_nodes(config: GpuConfig, nodes: Sequence[Node], running: Sequence[Node]) -> Iterator[Finding]:
+    """Checks the reservations that have a `node_selector`."""
+    for index, reservation in enumerate(config.reservations):
+        place, selector = ("reservations", index, "node_selector"), reservation.node_selector
+        if selector and not any(reservation.selects(node.labels) for node in nodes):
+            problem = f"it matches no GPU node, so nothing is reserved for {reservation.name}"
+            yield _finding(place, problem, _labelling(selector, nodes))
+        for number, pool in enumerate(config.pools):
+            selected = {reservation.selects(node.labels) for node in running if pool.has(node.labels)}
+            if selected == {True} and not reservation.selects(pool.node_selector):
+                yield _finding(
+                    ("pools", number),
+                    f"its nodes are reserved for {reservation.name}, but its new machines are offered to all",
+                    f"Add the labels of {describe_place(place)} to the pool's `node_selector`.",
+                )
+    for node in running:
+        if len(owners := config.reservations_on(node.labels, node.taints)) > 1:
+            yield Finding(
+                "warning",
+                f"Nodes are reserved for {listing(each.name for each in owners)} at once, so only a member "
+                "of each is offered them.",
+                "Put each node in one reservation. To share nodes, list both groups in one.",
+                (node.name,),
+            )
+
+
+def _labelling(selector: Mapping[str, str], nodes: Sequence[Node]) -> str:
+    seen = sorted({f"{key}={node.labels[key]}" for node in nodes for key in selector if key in node.labels})
+    found = f"GPU nodes have {listing(seen)}." if seen else f"No GPU node has {listing(selector, 'or')}."
+    labels = " ".join(f"{key}={value}" for key, value in selector.items())
+    return f"{found} Correct it, or run `kubectl label node NODE {labels}`."
 
 
 def _sharing(config: GpuConfig, nodes: Sequence[PluginNode]) -> Iterator[Finding]:

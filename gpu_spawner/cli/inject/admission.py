@@ -1,6 +1,6 @@
 """Runs the hub's admission for a workload's pod, which will be created later and perhaps many times."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from gpu_spawner.admission.admit import admit
@@ -17,6 +17,7 @@ from gpu_spawner.config.policy import RESERVATION_LABEL, Reservation
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.k8s.selectors import Pin, Requirement
+from gpu_spawner.k8s.taints import Taint
 
 _TERMS = {**COMMAND_TERMS, "pod": "pod", "author": "manifest"}
 
@@ -33,9 +34,10 @@ def admit_later(
 
     Raises InputError if no node or pool could ever serve the request.
     """
+    config = config.without_floors
     allowance = Allowance(reservations=frozenset([reservation.name] if reservation else []))
     if reservation:
-        snapshot = _within(reservation, snapshot)
+        snapshot = _within(reservation, snapshot, config)
 
     def judge(asked: Request, cluster: Snapshot) -> Verdict:
         return admit(asked, lambda model: [draft], cluster, config, allowance)
@@ -80,11 +82,15 @@ def _recovered(node: Node) -> Node:
     return replace(node, trouble=None, taints=tuple(taint for taint in node.taints if not taint.is_lifecycle))
 
 
-def _within(reservation: Reservation, snapshot: Snapshot) -> Snapshot:
-    is_its = reservation.toleration.tolerates
-    nodes = [node for node in snapshot.running_nodes if any(map(is_its, node.taints))]
-    pools = [pool for pool in snapshot.pools if any(map(is_its, pool.node_taints))]
+def _within(reservation: Reservation, snapshot: Snapshot, config: GpuConfig) -> Snapshot:
+    def is_its(labels: Mapping[str, str], taints: Collection[Taint]) -> bool:
+        return reservation in config.reservations_on(labels, taints)
+
+    nodes = [node for node in snapshot.running_nodes if is_its(node.labels, node.taints)]
+    pools = [pool for pool in snapshot.pools if is_its(pool.node_selector, pool.node_taints)]
     if not nodes and not pools:
+        if reservation.node_selector:
+            raise InputError(f"no GPU node matches the node_selector of the reservation {reservation.name}")
         raise InputError(
             f"no GPU node has the taint {reservation.toleration.as_taint()}: "
             f"run `gpu-spawner reserve {reservation.name}` first"
@@ -98,12 +104,14 @@ def _confined(
     """The grant with affinity that keeps the pod on these reserved nodes, and any warning.
 
     A toleration only lets a pod onto the nodes. Affinity cannot name a taint, so it names each node's pool,
-    or else the label that `reserve` gave it, or else its host name.
+    or else the label that `reserve` gave it, or else its host name. A `node_selector` serves as it is.
     """
     marks: set[Pin] = set()
     names, warnings = set(), []
     for node in nodes:
-        if pool := next((pool for pool in snapshot.pools if pool.has(node.labels)), None):
+        if selector := reservation.node_selector:
+            marks.add(tuple(Requirement(key, "In", (value,)) for key, value in selector.items()))
+        elif pool := next((pool for pool in snapshot.pools if pool.has(node.labels)), None):
             marks.add(pool.pin)
         elif RESERVATION_LABEL in node.labels:
             marks.add((Requirement(RESERVATION_LABEL, "In", (node.labels[RESERVATION_LABEL],)),))
@@ -120,5 +128,7 @@ def _confined(
         marks.add((Requirement(HOSTNAME_LABEL, "In", tuple(sorted(names))),))
     pins: list[Pin] = []
     for pin in grant.pins or [()]:  # a grant that comes by a ResourceClaim has no pins
-        pins += [pin] if pin in marks else [pin + mark for mark in sorted(marks)]
+        pins += (
+            [pin] if any(set(mark) <= set(pin) for mark in marks) else [pin + mark for mark in sorted(marks)]
+        )
     return replace(grant, pins=tuple(dict.fromkeys(pins)), preferred=()), warnings

@@ -7,6 +7,7 @@ from gpu_spawner.admission.kueue import rule_out_other_flavors, why_never_admitt
 from gpu_spawner.admission.placement import (
     Manifest,
     apply_grant,
+    off_reserved_nodes,
     place_on_cpu,
     withdraw_own_request,
     without_conflicts,
@@ -72,7 +73,8 @@ def give_no_gpu(workload: Workload, config: GpuConfig) -> list[str]:
         if may_use_unmanaged_gpu(draft):
             workload.write_pod(written)
             return [f"Warning: {workload.title}: {_UNMANAGED}"]
-        return _finish(workload, written, place_on_cpu(draft, config, None), "no GPU.", [])
+        placed = off_reserved_nodes(place_on_cpu(draft, config, None), config)
+        return _finish(workload, written, placed, "no GPU.", [])
 
 
 def _make_way(

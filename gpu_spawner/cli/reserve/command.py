@@ -36,6 +36,7 @@ from gpu_spawner.files import load_config
 from gpu_spawner.gpus.discovery import MODES, Mode
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.k8s.taints import Taint
+from gpu_spawner.k8s.tree import texts_at
 from gpu_spawner.kube.client import Cluster
 
 
@@ -82,6 +83,8 @@ def reserve(
             check_standard_input(config_file, will_ask=not (dry_run or yes))
             config, reservation = load_with_reservation(config_file, name)
             assert reservation, "it has a name"
+            if reservation.node_selector:
+                raise InputError(_by_labels(reservation))
             cluster = Cluster(kubeconfig, context)
             nodes = _propose(reservation, model, count, mode, cluster, site_pod(**site), config)
             if not config_file:
@@ -92,6 +95,14 @@ def reserve(
             _taint(reservation, nodes, cluster, dry_run, yes)
         else:
             _list(name, Cluster(kubeconfig, context), load_config(config_file))
+
+
+def _by_labels(reservation: Reservation) -> str:
+    labels = " ".join(f"{key}={value}" for key, value in (reservation.node_selector or {}).items())
+    return (
+        f"The reservation {reservation.name} has a node_selector, so its nodes are those with {labels}, and "
+        "they need no taint. To change which they are, edit gpu_config or use `kubectl label node`."
+    )
 
 
 def _propose(
@@ -173,7 +184,12 @@ def _release(name: str, cluster: Cluster, config: GpuConfig, dry_run: bool) -> N
         if not dry_run:
             cluster.edit_node(node, partial(releasing_patch, name, config))
         click.echo(f"{'Would release' if dry_run else 'Released'} {node}.")
-    if not nodes:
+    reservation = next((each for each in config.reservations if each.name == name), None)
+    if reservation and reservation.node_selector:
+        if not nodes:
+            raise InputError(f"Nothing was released. {_by_labels(reservation)}")
+        click.echo(_by_labels(reservation), err=True)
+    elif not nodes:
         click.echo(f"No node is reserved for {name}.", err=True)
 
 
@@ -181,21 +197,24 @@ def _list(only: str | None, cluster: Cluster, config: GpuConfig) -> None:
     objects = list(cluster.fleet())
     nodes = [item for kind, item in objects if kind == "node"]
     supplies = {node.name: node.supplies for node in read_snapshot(objects, config).nodes or ()}
-    groups = {each.name: ", ".join(each.groups) for each in config.reservations}
-    rows = []
+    groups = {each.name: ", ".join(each.groups) + " (lends)" * each.lend for each in config.reservations}
+    rows: list[tuple[str | None, ...]] = []
     for node in nodes:
         node_name = node["metadata"]["name"]
         has = ", ".join(f"{supply.units} {kind_name(supply.gpu)}" for supply in supplies[node_name])
+        labels = texts_at(node, "metadata", "labels")
+        marks = {each.name: "not needed" for each in config.reservations if each.selects(labels)}
         for name, taints in reservations_on(node, config).items():
-            if not only or name == only:
-                rows.append(
-                    (name, node_name, has, ", ".join(map(str, taints)) or "missing", groups.get(name))
-                )
+            marks[name] = ", ".join(map(str, taints)) or marks.get(name, "missing")
+        names = (name for name in marks if not only or name == only)
+        rows += [(name, node_name, has, marks[name], groups.get(name)) for name in names]
     if rows:
         print_table(("RESERVATION", "NODE", "GPUS", "TAINT", "GROUPS"), sorted(rows))
     else:
         click.echo(f"No node is reserved for {only}." if only else "No node is reserved.")
     if not groups:
         click.echo(
-            "If you used kubectl to set a taint other than reserved=NAME:NoSchedule, give --config.", err=True
+            "For a reservation with a node_selector, or a taint other than reserved=NAME:NoSchedule that you "
+            "set with kubectl, give --config.",
+            err=True,
         )

@@ -90,7 +90,7 @@ def reserved_for(node: Object) -> str:
 
 def reservations_on(node: Object, config: GpuConfig) -> dict[str, list[Taint]]:
     """Returns the reservations that a node belongs to with their taints, including taints set by hand."""
-    known = [(each.name, each.toleration) for each in config.reservations]
+    known = [(each.name, each.toleration) for each in config.tainted_reservations]
     found: dict[str, list[Taint]] = {}
     if labelled := reserved_for(node):
         found[labelled] = []

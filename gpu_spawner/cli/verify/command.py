@@ -120,7 +120,7 @@ def verify(
         run = TrialRun(cluster, settings, _tell)
         run.remove_leftovers()
         snapshot = read_live(cluster, cluster.pods(), config)
-        planner = Planner(config, users_pod, allowance, settings, start_machines)
+        planner = Planner(config.without_floors, users_pod, allowance, settings, start_machines)
         trials = planner.plan(request, replicas, snapshot)
         if request == Request(1) and replicas == 1:
             hidden = [n.name for n in snapshot.running_nodes if why_hidden(n, users_pod, config, allowance)]

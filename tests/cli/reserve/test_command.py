@@ -148,3 +148,23 @@ def test_a_taint_that_someone_adds_meanwhile_is_kept(reserve, cluster):
 
     Cluster(str(cluster.sandbox.control_plane.kubeconfig)).edit_node("one", patch_for)
     assert taints(cluster)["one"] == [theirs, ours]
+
+
+def test_a_reservation_by_node_selector_is_listed_and_never_tainted(reserve, cluster):
+    def with_config(*arguments):
+        config = (
+            "reservations: [{name: lab, groups: a, lend: true, node_selector: {kubernetes.io/hostname: one}}]"
+        )
+        return reserve(*arguments, "--config", "-", answer=config)
+
+    for result in (with_config("lab", *THREE, "--yes"), with_config("lab", "--release")):
+        assert result.exit_code == 1
+        assert "its nodes are those with kubernetes.io/hostname=one, and they need no taint" in result.stderr
+    assert taints(cluster) == {"one": [], "two": [], "v100": []}
+    (row,) = with_config("--list").stdout.splitlines()[1:]
+    assert " ".join(row.split()) == "lab one 2 A100-SXM4-40GB not needed a (lends)"
+
+    # A site that moves from a taint to a selector takes the taint off in the usual way.
+    assert reserve("lab", *THREE, "--yes").exit_code == 0
+    assert with_config("lab", "--release").stdout == "Released one.\nReleased two.\n"
+    assert taints(cluster) == {"one": [], "two": [], "v100": []}
