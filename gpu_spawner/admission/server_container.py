@@ -40,9 +40,11 @@ def fit_to_grant(pod: Manifest, grant: Grant, defaults: Mapping[str, str]) -> Ma
     return pod
 
 
-def image_notice(pod: Manifest, grant: Grant) -> str | None:
-    """What to tell a user whose image the hub has no GPU version of."""
+def image_notice(pod: Manifest, grant: Grant, overridden: str | None = None) -> str | None:
+    """What to tell a user who does not get a GPU version of the image that they picked."""
     image = server_container(pod["spec"]).get("image")
+    if overridden:
+        return f"With a GPU, this hub runs the image {image} in place of your profile's {overridden}."
     if not grant.images or image in grant.images or image in grant.images.values():
         return None
     return f"This hub lists no GPU version of the image {image}, so your server runs it as it is."

@@ -102,6 +102,8 @@ class _GrantedText(str, _Granted):
 
 class GpuOverrides(ReversibleOverrides):
     has_replaced_own_gpu = False
+    overridden_image: str | None = None
+    """The image that the user picked, if a GPU's override has replaced it."""
     has_amounts_as_text = False
     """Whether the site writes `"1"` for a GPU, and not `1`. Its hooks then expect text."""
 
@@ -125,12 +127,15 @@ class GpuOverrides(ReversibleOverrides):
 
     def apply_gpu_overrides(self, model_keys: tuple[str, ...], config: GpuConfig) -> None:
         """Kubernetes rejects a guarantee above its limit, so the one that no override set gives way."""
+        picked = self.image
         for overrides in config.overrides(model_keys):
             apply_overrides(self, overrides)
             for guarantee, limit in _SIZES:
                 least, most = getattr(self, guarantee), getattr(self, limit)
                 if least and most and least > most and overrides.keys() & {guarantee, limit}:
                     apply_overrides(self, {limit: least} if guarantee in overrides else {guarantee: most})
+        if picked not in (self.image, self.site_value("image")):
+            apply_overrides(self, {"overridden_image": picked})  # so that the next spawn starts without it
 
     def had_own_gpu(self, pod: Manifest, config: GpuConfig) -> bool:
         """Whether the site would have given this pod a GPU by itself."""

@@ -180,7 +180,7 @@ def test_an_image_becomes_its_own_gpu_version_or_stays(model, image, runs, is_to
         ({"pod": {"images": {"r": "r-cuda"}, "override": {"image": "x"}}}, "pod.override.image: this would"),
         (
             IMAGES | {"models": {"MI300": {"override": {"image": "x"}}}},
-            "under gpu_config.models.MI300.images",
+            "under `models.MI300.images`",
         ),
         ({"pod": {"images": {"a": "b", "b": "c"}}}, "a becomes b, which is itself replaced"),
         (IMAGES | {"models": {"T4": {"images": {"r-cuda": "x"}}}}, "T4.images: r becomes r-cuda, which is"),
