@@ -106,7 +106,7 @@ def test_what_the_caller_may_not_read_is_not_checked_and_never_passed(doctor, sa
     assert {each["severity"] for each in report["findings"]} == {"not_checked"}
     text = doctor(config=config, kubeconfig=outsider).stdout
     assert text.count("You may not list nodes.") == 1
-    assert text.endswith("13 checks could not be run.\n")
+    assert text.endswith("14 checks could not be run.\n")
 
 
 def test_the_sharing_label_is_looked_up_where_the_nodes_plugin_would(doctor, cluster, hubs_kubeconfig):
