@@ -22,7 +22,7 @@ from gpu_spawner.hub.drafts import group_overrides_of, plain_pod, profiles_of
 from gpu_spawner.hub.judging import why_uncountable
 from gpu_spawner.hub.manifests import to_manifest
 from gpu_spawner.hub.options import profile_of, read_options
-from gpu_spawner.hub.placing import place, why_no_cpu_node, why_not_unmanaged
+from gpu_spawner.hub.placing import judge_unmanaged, place, why_no_cpu_node
 from gpu_spawner.hub.profiles import name_better_profile, prepare_options
 from gpu_spawner.hub.reasons import ErrorHasReason, reason_of, words_of
 from gpu_spawner.hub.rehearsals import Rehearsals
@@ -86,6 +86,7 @@ async def _judge(twin: GPUSpawner) -> dict[str, Any]:
     except MalformedRequest as error:
         return _refused(await twin.gpu_refusal_of(error))
     launch, config = twin.gpu_attempt, twin.gpu_runtime.config
+    launch.terms = request.terms
     if request.count:
         if refusal := await why_uncountable(launch):
             return _refused(refusal)
@@ -101,11 +102,12 @@ async def _judge(twin: GPUSpawner) -> dict[str, Any]:
         constraints = launch.cluster.constraints
         demand = constraints.demand_of(pod, twin.namespace, config.pod.runtime_class)
         is_known = constraints.knows_all_of(pod, twin.namespace)
-        ask = OwnGpus(resource, demand, goes_to_a_queue(pod, config), is_known)
+        ask = OwnGpus(resource, demand, goes_to_a_queue(pod, config), is_known, request.terms)
         return _answer_for(await _try(twin, ask, request, count_all_gpus(pod, config.resources)))
     if unmanaged_gpus(pod, config.resources):
-        refusal = why_not_unmanaged(launch, pod)
-        return _refused(refusal) if refusal else _answer(None, "The server would get its profile's GPUs.")
+        if isinstance(verdict := judge_unmanaged(launch, pod), Refusal):
+            return _refused(verdict)
+        return _answer(None, "The server would get its profile's GPUs.")
     refusal = why_no_cpu_node(place(launch, pod), launch.cluster) if launch.declines_gpu else None
     return _refused(refusal) if refusal else _answer(None, "The server would start without a GPU.")
 

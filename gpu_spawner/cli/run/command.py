@@ -64,16 +64,18 @@ def run(
     if not (command or dry_run):
         raise RunFailure("Say what to run, as in: gpu-spawner run -- pytest tests/gpu")
     run_id, options = secrets.token_hex(4), spawn_options(flags, profile, not no_wait)
+    # An owner of lent GPUs waits for them without `gpu_wait`, and --no-wait does not forbid that.
+    leaves_line = no_wait and "gpu_wait" in options
     with ending_by_signal(), tempfile.TemporaryFile() as archive:
         job = {"id": run_id, "detach": detach, "sent_at": time.time(), **_job(command, outputs)}
         the_hub = Hub(hub)
         amount = files.pack(Path.cwd(), archive, job["notebook"][:1]) if command else ""
         if dry_run:
             verdict = the_hub.verdict(f"run-{run_id}" * the_hub.has_named_servers, options)
-            sys.exit(_show_verdict(verdict, no_wait, as_json))
+            sys.exit(_show_verdict(verdict, leaves_line, as_json))
         hold = Hold(the_hub, run_id)
         body = {"options": options, "command": shlex.join(command)[:200], "detach": detach}
-        with hold.server(body, will_wait=not no_wait) as folder:
+        with hold.server(body, will_wait=not leaves_line) as folder:
             tell(f"The server is ready. Sending {amount}.")
             folder.send(
                 job | {"mounts": hold.run["mounts"], "report_seconds": report_seconds(hold.run)}, archive
@@ -125,8 +127,8 @@ def _job(command: Sequence[str], outputs: Sequence[str]) -> Json:
     return {"command": command, "notebook": notebook, "outputs": [*map(inside, outputs), *notebook[1:]]}
 
 
-def _show_verdict(verdict: Json, no_wait: bool, as_json: bool) -> int:
-    if no_wait and verdict["place"]:
+def _show_verdict(verdict: Json, leaves_line: bool, as_json: bool) -> int:
+    if leaves_line and verdict["place"]:
         verdict |= {"admitted": False, "reason": "taken"}
     if as_json:
         click.echo(json.dumps(verdict, indent=2))
