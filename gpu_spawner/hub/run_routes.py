@@ -120,6 +120,8 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
     async def put(self, run_id: str) -> None:
         """Starts the run's server, unless it is active. So a client that got no answer can ask again."""
         user, body = self.check_scopes(), object_in_body(self)
+        if body.keys() - {"options", "command", "detach"}:
+            raise HTTPError(400, "The body has only the keys options, command and detach.")
         if found := _find(user, run_id):
             server, run = found
             if run.is_detached:
