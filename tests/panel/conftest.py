@@ -1,7 +1,9 @@
 import pytest
 
+from tests.lab.hub import scripted_hub
+from tests.panel.jupyter import Server, Tab, grant
 from tests.support.browser import chromium
-from tests.support.nvml import turn_to_open_a_device
+from tests.support.nvml import StandIn, turn_to_open_a_device
 
 
 # Playwright keeps an event loop running in this thread, which other packages' tests cannot have.
@@ -9,6 +11,28 @@ from tests.support.nvml import turn_to_open_a_device
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def hub():
+    with scripted_hub() as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, hub):
+    """With one GPU, under the scripted hub. A file that needs another has a fixture of this name."""
+    nvml = StandIn(tmp_path_factory.mktemp("nvml"))
+    nvml.add()
+    with Server(tmp_path_factory.mktemp("server"), nvml.environment | grant(1), hub=hub) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def lab(browser, server):
+    with Tab(browser, server) as tab:
+        tab.show()
+        yield tab
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ import psutil
 import requests
 from playwright.sync_api import expect
 
+from tests.support.browser import new_context
 from tests.support.cluster import eventually
 
 TOKEN = "panel-tests"
@@ -157,7 +158,7 @@ class Tab:
     def __init__(self, browser, server, path="lab", fake_clock=False, beside=None):
         self._is_first = beside is None
         context = (
-            beside.page.context if beside else browser.new_context(viewport={"width": 1280, "height": 900})
+            beside.page.context if beside else new_context(browser, viewport={"width": 1280, "height": 900})
         )
         self.page = page = context.new_page()
         self.errors, self.requests, self.streams = [], [], []

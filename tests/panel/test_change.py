@@ -6,33 +6,11 @@ import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.lab.hub import OWNER, scripted_hub
+from tests.lab.hub import OWNER
 from tests.panel.documents import edit, finish_saving, write_notebook
-from tests.panel.jupyter import BASE_URL, Server, Tab, grant, toast
-from tests.support.nvml import StandIn
+from tests.panel.jupyter import BASE_URL, Tab, toast
 
 READY = re.compile(r"Your H100 is ready( · )?\d:\d\d left")
-
-
-@pytest.fixture(scope="module")
-def hub():
-    with scripted_hub() as hub:
-        yield hub
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, hub):
-    nvml = StandIn(tmp_path_factory.mktemp("nvml"))
-    nvml.add()
-    with Server(tmp_path_factory.mktemp("server"), nvml.environment | grant(1), hub=hub) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def lab(browser, server):
-    with Tab(browser, server) as tab:
-        tab.show()
-        yield tab
 
 
 @pytest.fixture

@@ -5,33 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.lab.hub import scripted_hub
 from tests.panel.documents import edit, finish_saving, first_cell, write_notebook
-from tests.panel.jupyter import Server, Tab, grant, toast
-from tests.support.nvml import StandIn
+from tests.panel.jupyter import Tab, toast
 
 COUNTDOWN = re.compile(r"Server stops in \d+:\d\d")
-
-
-@pytest.fixture(scope="module")
-def hub():
-    with scripted_hub() as hub:
-        yield hub
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory, hub):
-    nvml = StandIn(tmp_path_factory.mktemp("nvml"))
-    nvml.add()
-    with Server(tmp_path_factory.mktemp("server"), nvml.environment | grant(1) | hub.environment) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def lab(browser, server):
-    with Tab(browser, server) as tab:
-        tab.show()
-        yield tab
 
 
 @pytest.fixture(scope="module")

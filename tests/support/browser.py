@@ -6,19 +6,38 @@ from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
+# The headless shell comes first, because it spends no time on a window and a browser's own pages.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+# Frames are costly to draw without a GPU. A notification's progress bar is its timer, and so must run.
+NO_ANIMATIONS = """{
+    const sheet = new CSSStyleSheet();
+    sheet.replaceSync(`:not(.Toastify__progress-bar), ::before, ::after {
+        animation-duration: 1ms !important;
+        animation-iteration-count: 1 !important;
+        transition: none !important;
+    }`);
+    document.adoptedStyleSheets.push(sheet);
+}"""
+
 
 @contextmanager
 def chromium():
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    path = next(filter(None, map(shutil.which, PROGRAMS)), None)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path)
         yield browser
         browser.close()
 
 
+def new_context(browser, **options):
+    context = browser.new_context(**options)
+    context.add_init_script(NO_ANIMATIONS)
+    return context
+
+
 def log_in(browser, url, name, **context):
     """A new page, at the spawn form. What goes wrong in its scripts is collected in `page.errors`."""
-    page = browser.new_context(**context).new_page()
+    page = new_context(browser, **context).new_page()
     page.errors = []
     page.on("pageerror", lambda error: page.errors.append(str(error)))
     page.goto(f"{url}/login")
