@@ -29,7 +29,7 @@ class Standing:
     why: str = ""
     """What it waits for, if that is not just its turn."""
     note: str = ""
-    """What is being done to make room for it."""
+    """It is set while borrowers are being stopped for it, and says so."""
     places: Places = NOWHERE
     """Those of the want's places that it would not have to borrow."""
     span: Span = Span()  # noqa: RUF009 (it is a tuple)
@@ -117,6 +117,11 @@ class Claim:
     def is_in_line(self) -> bool:
         is_waiting = self.state in ("waiting", "held") and self.has_waited
         return is_waiting or (self.state == "starting" and self.quota is not None)
+
+    @property
+    def is_recalling(self) -> bool:
+        """Whether borrowers are being stopped for it."""
+        return bool(self.standing and self.standing.note)
 
     def ended(self, refusal: Refusal | None = None) -> "Claim":
         """A claim that has a pod still takes room, and ends only when that has gone."""

@@ -44,6 +44,14 @@ class _View(NamedTuple):
     good_until: float
 
 
+def _with_slot_of(old: Claim, new: Claim) -> Claim:
+    """A claim that takes another's place in line takes its promise too, unless it asks for another time."""
+    if not (old.starts_on and old.ask and new.ask and old.ask.terms.duration == new.ask.terms.duration):
+        return new
+    standing = old.standing and replace(old.standing, basis=None)
+    return replace(new, starts_by=old.starts_by, starts_on=old.starts_on, standing=standing)
+
+
 class Controller:
     def __init__(
         self, cluster: WatchedCluster, allowances: Callable[[], rules.Allowances], log: logging.Logger
@@ -190,6 +198,7 @@ class Controller:
                 state = "waiting" if old.state == "waiting" else "held"
                 kept = {name: getattr(old, name) for name in ("joined_at", "deadline", "held_until")}
                 claim = replace(claim, state=state, has_waited=True, may_linger=True, **kept)  # type: ignore[arg-type]
+            claim = _with_slot_of(old, claim)
             del self._claims[old.id]
         elif old:
             self.end(old.id)
@@ -202,7 +211,7 @@ class Controller:
         claim, old = replace(claim, user_id=self.cluster.roster.id_of(claim.user)), self.change_of(claim.key)
         if old and self._is_same(old, claim):
             place = {"state": old.state, "joined_at": old.joined_at, "held_until": old.held_until}
-            claim = replace(claim, has_waited=claim.will_wait, **place)  # type: ignore[arg-type]
+            claim = _with_slot_of(old, replace(claim, has_waited=claim.will_wait, **place))  # type: ignore[arg-type]
         # A trial, so that a refusal does not cost the server what is held for it.
         claims = {key: each for key, each in self._claims.items() if each is not old} | {claim.id: claim}
         after, transitions = self._stepped(claims)

@@ -28,7 +28,7 @@ _MOST_SWAPS = 16
 
 def needs_plan(claims: Claims, calendar: Calendar, now: float) -> bool:
     return bool(calendar.occurrences(now)) or any(
-        claim.end or (claim.lease and (claim.lease.seconds or claim.lease.latest_end))
+        claim.end or claim.starts_on or (claim.lease and (claim.lease.seconds or claim.lease.latest_end))
         for claim in claims.values()
     )
 
@@ -231,21 +231,36 @@ class Plan:
         for occurrence in self.occurrences:
             if self.stock(occurrence.booking).is_endless:
                 continue
-            needs = Counter({max(occurrence.start, self.now): occurrence.booking.count})
-            for claim, count in self.members_in(occurrence):
-                if counted_until.get(claim.id, 0) <= occurrence.start:
-                    counted_until[claim.id] = occurrence.end
-                    count = min(count, needs[first := min(needs)])
-                    needs[first] -= count
-                    needs[self._free_at(claim)] += count  # What a member gives back is the group's again.
-            for start, count in sorted(needs.items()):
-                if count and start < occurrence.end and (lack := self._set_aside(occurrence, start, count)):
-                    self.shortfall[occurrence] += lack
+            count = occurrence.booking.count
+            for claim, units in self.members_in(occurrence):
+                is_free_to_count = counted_until.get(claim.id, 0) <= occurrence.start
+                if (
+                    is_free_to_count
+                    and (units := min(count, units))
+                    and self._follow(claim, units, occurrence)
+                ):
+                    counted_until[claim.id], count = occurrence.end, count - units
+            if count and (lack := self._set_aside(occurrence, count)):
+                self.shortfall[occurrence] = lack
 
-    def _set_aside(self, occurrence: Occurrence, start: float, count: int) -> int:
+    def _follow(self, claim: Claim, units: int, occurrence: Occurrence) -> bool:
+        """What a member gives back is the group's again. It returns False if that is promised to another."""
+        place, start = self._holders[claim.id][1], self._free_at(claim)
+        if start < occurrence.end:
+            if self.table.least(place, start, occurrence.end) < units:
+                return False
+            self._put(occurrence, place, units, start)
+        return True
+
+    def _put(self, occurrence: Occurrence, place: Place, units: int, start: float) -> None:
+        keys = self._booked.setdefault(occurrence.booking, [])
+        keys.append(key := (occurrence.booking, len(keys)))
+        self.table.put(key, Slot(place.taking({place.resource: units}), start, occurrence.end))
+
+    def _set_aside(self, occurrence: Occurrence, count: int) -> int:
         """Returns how many it lacks. GPUs that are busy until then go first, so idle ones stay open."""
         table, places = self.table, self.stock(occurrence.booking).places
-        keys = self._booked.setdefault(occurrence.booking, [])
+        start = max(occurrence.start, self.now)
         since = start if start > self.now else min(self.now + SOON_SECONDS, occurrence.end)
         for busy_only in (True, False):
             for place in places:
@@ -254,8 +269,7 @@ class Plan:
                 spare = table.least(place, since, occurrence.end)
                 spare -= max(0, table.least(place, self.now, self.now)) if busy_only else 0
                 if (units := min(count, spare)) > 0:
-                    keys.append(key := (occurrence.booking, len(keys)))
-                    table.put(key, Slot(place.taking({place.resource: units}), start, occurrence.end))
+                    self._put(occurrence, place, units, start)
                     if not (count := count - units):
                         return 0
         return count

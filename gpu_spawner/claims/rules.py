@@ -1,7 +1,7 @@
 """`step`, which decides what becomes of each claim that waits. It has no clock and does no I/O.
 
-The members of a booking that has begun come first. Then the line is served in order of arrival. What is still
-idle after that may be borrowed, and new claims come last. `turns.py` hands out the room.
+The members of a booking come first, and owners for whom borrowers are being stopped. Then the line is served in order of arrival. What is still
+idle after that may be borrowed. `turns.py` hands out the room.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar, Occurrence, under
 from gpu_spawner.claims.claim import NOWHERE, Claim, Standing, Transition, changed
 from gpu_spawner.claims.counts import Claims, Held, with_promises
 from gpu_spawner.claims.durations import duration_of
-from gpu_spawner.claims.lending import with_loans
+from gpu_spawner.claims.lending import is_lender, with_loans
 from gpu_spawner.claims.standings import paying_for, standing_of, widest
 from gpu_spawner.claims.turns import Turns, lands_unlike
 from gpu_spawner.claims.ways import Way, booked_way, on_loan, usual_way
@@ -50,7 +50,14 @@ def step(
 ) -> tuple[dict[str, Claim], list[Transition]]:
     """Returns the claims that have not ended, and each change. `snapshot` does not count the claims."""
     line = [claim for claim in claims.values() if claim.state in ("waiting", "held") or claim.is_in_line]
-    line.sort(key=lambda claim: (claim.state != "held", not claim.has_waited, claim.joined_at))
+    line.sort(
+        key=lambda claim: (
+            claim.state != "held",
+            not claim.is_recalling,
+            not claim.has_waited,
+            claim.joined_at,
+        )
+    )
     decided = {
         claim.id: replace(claim, state="ended")
         for claim in claims.values()
@@ -137,9 +144,9 @@ class _Pass:
                 self._note(decided[claim.id])
             elif not claim.quota and (booked := self._under_booking(claim)):
                 decided[claim.id] = self._note(booked)
-        for has_waited in (True, False):
+        for is_last in (False, True):
             for claim in line:
-                if claim.has_waited == has_waited and claim.id not in decided:
+                if claim.id not in decided and self._is_new_borrower(claim) == is_last:
                     decided[claim.id] = self._note(self._decide(claim))
             while self._borrowers:
                 claim, way, standing = self._borrowers.pop(0)
@@ -149,6 +156,10 @@ class _Pass:
     @property
     def _snapshot(self) -> Snapshot:
         return self.turns.snapshot
+
+    def _is_new_borrower(self, claim: Claim) -> bool:
+        is_new = bool(claim.ask and claim.ask.terms.borrow and not claim.has_waited)
+        return is_new and not is_lender(self._allowances(claim.user), self._config)
 
     def _note(self, claim: Claim) -> Claim:
         self._passed.append(claim)
@@ -163,8 +174,10 @@ class _Pass:
         if isinstance(allowance, Refusal) or isinstance(way := self._usual_way(claim, allowance), Refusal):
             return claim
         standing = standing_of(claim, allowance, snapshot, self._config)
-        through = (claim.held_until or 0) + way.span.seconds
-        return replace(claim, standing=standing and replace(standing, span=way.span, held_through=through))
+        hold = self._config.hold_for * claim.is_change
+        span = way.span._replace(seconds=way.span.seconds + hold)
+        through = (claim.held_until or 0) - self._config.hold_for + span.seconds
+        return replace(claim, standing=standing and replace(standing, span=span, held_through=through))
 
     def _decide(self, claim: Claim) -> Claim:
         if isinstance(allowance := self._allowance_of(claim), Refusal):

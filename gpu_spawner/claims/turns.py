@@ -172,11 +172,14 @@ class Turns:
         return running_places(self.snapshot, [c for c in self._claims.values() if c.key in changing])
 
     def _span(self, claim: Claim, way: Way) -> Span:
-        """GPUs that are held may be taken at the last moment."""
-        if claim.has_spawn:
-            return way.span
+        """A change may take the GPUs that are held for it at the last moment. What is held stays enough."""
+        span, before = way.span, self._claims[claim.id]
+        if before.state == "held" and before.starts_on and before.standing:
+            span = span._replace(enough_until=min(span.enough_until, before.standing.held_through))
+        if claim.has_spawn or not claim.is_change:
+            return span
         hold = max(0, claim.held_until - self._now) if claim.held_until else self._config.hold_for
-        return way.span._replace(seconds=way.span.seconds + hold)
+        return span._replace(seconds=span.seconds + hold)
 
     def _slot_now(self, claim: Claim, way: Way) -> Slot | None:
         if self.plan:
@@ -244,7 +247,7 @@ class Turns:
             self.plan.begin(claim)
             self.plan.hold(claim, slot)
             self.plan.book_again()
-            standing = replace(standing, held_through=round(slot.end, 3))
+            standing = replace(standing, held_through=slot.end)
         else:
             self._room.keep(kept := slot.place.beyond(self._own_place(claim)))
             standing = replace(standing, keeps=(kept,))
@@ -340,7 +343,7 @@ class Turns:
         until = plan.table.closes_at(place)
         if until in plan.table.booking_starts and plan.booking_at(until, place):
             end = End(until, "booking")
-        elif self._now < until < inf and (self._ahead or way.bookings):
+        elif self._now < until < inf and (self._ahead or until < self._now + way.span.seconds):
             end = End(until, "waiter")
         else:
             return way.lease
