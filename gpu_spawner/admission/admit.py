@@ -174,15 +174,20 @@ def refusal_with_offers(
     usable = (s for s in everywhere if s.is_open and fits(1, s, snapshot))
     for gpu, candidates in by_kind(usable).items():
         if running := [candidate for candidate in candidates if not candidate.node.planned_by]:
-            free[gpu] = sum(
-                snapshot.room(candidate.node, gpu.resource, candidate.draft) for candidate in running
-            )
+            free[gpu] = sum(_usable(candidate, snapshot) for candidate in running)
         else:
             startable.append(gpu)
     is_known = snapshot.coverage == "all"
     if others := free_instead(free, startable, is_known):
         return Refusal(reason, why, others, names_other_gpus=True)
     return Refusal(reason, why, "No other GPU is free now; you can start without one." if is_known else "")
+
+
+def _usable(candidate: Candidate, snapshot: Snapshot) -> int:
+    """Its free GPUs, as far as the node has their floor left. The offers count in the same way."""
+    node, draft = candidate.node, candidate.draft
+    needs = {candidate.gpu.resource: 1, **candidate.floor.amounts}.items()
+    return min((snapshot.room(node, name, draft) - draft.beside.get(name, 0)) // n for name, n in needs)
 
 
 def startup_seconds(candidates: Sequence[Candidate]) -> float:

@@ -69,9 +69,13 @@ class Plan:
         """The members' claims that use the booked GPUs during an occurrence, and how many each uses."""
         booking, start = occurrence.booking, max(occurrence.start, self.now)
         keys, used, found = self.stock(booking).keys, Counter[str](), []
-        for claim, place in self._holders.values():
-            is_in = (place.node.name, place.resource) in keys and not booking.groups.isdisjoint(claim.groups)
-            if is_in and claim.state != "stopping" and self._free_at(claim) > start:
+        members = (each for each in self._holders.values() if not booking.groups.isdisjoint(each[0].groups))
+        for claim, place in sorted(members, key=lambda each: -self._free_at(each[0])):
+            if (
+                (place.node.name, place.resource) in keys
+                and claim.state != "stopping"
+                and self._free_at(claim) > start
+            ):
                 count = min(place.count, booking.per_user - used[claim.user])
                 used[claim.user] += count
                 found.append((claim, count))
@@ -227,6 +231,7 @@ class Plan:
         for key in self.slots_of(self._booked):
             self.table.remove(key)
         self._booked, self.shortfall = {}, Counter()
+        needs: Counter[Occurrence] = Counter()
         counted_until: dict[str, float] = {}  # A server counts for only one booking at a time.
         for occurrence in self.occurrences:
             if self.stock(occurrence.booking).is_endless:
@@ -240,7 +245,10 @@ class Plan:
                     and self._follow(claim, units, occurrence)
                 ):
                     counted_until[claim.id], count = occurrence.end, count - units
-            if count and (lack := self._set_aside(occurrence, count)):
+            needs[occurrence] = count
+        # One that can use only some nodes chooses before one that can use more.
+        for occurrence in sorted(+needs, key=lambda each: len(self.stock(each.booking).keys)):
+            if lack := self._set_aside(occurrence, needs[occurrence]):
                 self.shortfall[occurrence] = lack
 
     def _follow(self, claim: Claim, units: int, occurrence: Occurrence) -> bool:

@@ -1,7 +1,7 @@
 """`step`, which decides what becomes of each claim that waits. It has no clock and does no I/O.
 
-The members of a booking come first, and owners for whom borrowers are being stopped. Then the line is served in order of arrival. What is still
-idle after that may be borrowed. `turns.py` hands out the room.
+The members of a booking come first, and so do owners for whom borrowers are being stopped. Then the line is
+served in order of arrival. What is still idle after that may be borrowed. `turns.py` hands out the room.
 """
 
 from collections import Counter

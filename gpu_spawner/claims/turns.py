@@ -347,7 +347,7 @@ class Turns:
             end = End(until, "waiter")
         else:
             return way.lease
-        return replace(way.lease, latest_end=min(end, way.lease.latest_end or end))
+        return replace(way.lease, latest_end=min(way.lease.latest_end or end, end, key=lambda each: each.at))
 
     def _deadline_of_pod(self, claim: Claim) -> float | None:
         """The pod may yet wait: in a scheduler's queue, or for a GPU that was not known to be taken."""

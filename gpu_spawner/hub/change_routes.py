@@ -21,6 +21,7 @@ from gpu_spawner.admission.request import (
     parse_request,
     quote,
 )
+from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.admission.wording import duration, gpus
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.hub.changing import ChangeRefused, change, status_of
@@ -29,9 +30,10 @@ from gpu_spawner.hub.form import STATIC_ROUTE
 from gpu_spawner.hub.form_fields import request_from_selector
 from gpu_spawner.hub.home import page_url, server_in_scope
 from gpu_spawner.hub.kept_places import CHANGE_ROUTE, change_url
+from gpu_spawner.hub.reasons import ErrorHasReason
 from gpu_spawner.hub.runtime import Runtime
 from gpu_spawner.hub.spawner import GPUSpawner
-from gpu_spawner.hub.upstream import refusal_status
+from gpu_spawner.hub.upstream import refusal_error, refusal_status
 
 CHANGE_API_ROUTE = f"/api{CHANGE_ROUTE}"
 EXTEND_ROUTE = "/api/gpu/extend"
@@ -39,7 +41,7 @@ RELEASE_ROUTE = "/api/gpu/release"
 MAX_BODY_BYTES = 4096
 
 
-class _ServerApiHandler(GpuApiHandler[Runtime]):
+class _ServerApiHandler(ErrorHasReason, GpuApiHandler[Runtime]):
     async def refresh_auth(self, user: Any, force: bool = False) -> Any:
         """A server goes on asking with its own token after its user's login has expired."""
         return user if self.has_servers_token else await super().refresh_auth(user, force)
@@ -77,9 +79,9 @@ class ChangeApiHandler(_ServerApiHandler):
         try:
             await change(self, spawner, self._request())
         except MalformedRequest as error:
-            raise HTTPError(400, "%s", error) from None
+            raise refusal_error(Refusal("malformed", error.why)) from None
         except ChangeRefused as error:
-            raise HTTPError(refusal_status(error.refusal), "%s", error) from None
+            raise refusal_error(error.refusal) from None
         self.set_status(202)
         self.write(json.dumps(status_of(spawner)))
 
@@ -117,9 +119,9 @@ class ExtendHandler(_ServerApiHandler):
                 raise MalformedRequest(f"An extension takes only gpu_duration, and not {quote(min(others))}.")
             extend(spawner, parse_request(body).terms.duration, may_administer and not self.has_servers_token)
         except MalformedRequest as error:
-            raise HTTPError(400, "%s", error) from None
+            raise refusal_error(Refusal("malformed", error.why)) from None
         except ChangeRefused as error:
-            raise HTTPError(refusal_status(error.refusal), "%s", error) from None
+            raise refusal_error(error.refusal) from None
         self.write(json.dumps(status_of(spawner)))
 
 

@@ -38,15 +38,17 @@ async def read_options(spawner: OptionsReader) -> Asked:
         return Asked()
     if isinstance(apart := options.get(APART_KEY), dict):
         # A site's hook may guard GPUs by the request keys, and would not look under this one.
-        if isinstance(handler := spawner.handler, APIHandler) and APART_KEY in (
-            handler.get_json_body() or ()
+        body = handler.get_json_body() if isinstance(handler := spawner.handler, APIHandler) else None
+        # JupyterHub 6 also takes the options under `user_options`.
+        if body and any(
+            APART_KEY in each for each in (body, body.get("user_options")) if isinstance(each, dict)
         ):
             raise MalformedRequest(
                 f"{APART_KEY} is set by the form only. Send the request's keys by themselves."
             )
         options = apart
     elif options != {"gpu_count": 0}:
-        profile = _profile_of(saved, await profiles_of(spawner))
+        profile = profile_of(saved, await profiles_of(spawner))
         options = _without_profile_options(options, profile)
         check_spelling(options.keys() - site.words - spawner.keys_from_site_form, may_read_options(spawner))
     request = parse_request(options)
@@ -66,7 +68,7 @@ async def options_with(spawner: OptionsReader, request: Request) -> Settings:
     return sites | ({APART_KEY: request.to_options()} if is_clash else request.to_options())
 
 
-def _profile_of(options: Mapping[str, Any], profiles: list[Settings]) -> Settings:
+def profile_of(options: Mapping[str, Any], profiles: list[Settings]) -> Settings:
     """KubeSpawner raises a bare ValueError or KeyError for a profile or a choice that it does not know."""
     slug = options.get("profile")
     profile = next((each for each in profiles if (each["slug"] == slug if slug else each.get("default"))), {})

@@ -80,7 +80,7 @@ async def place_when_free(launch: Launch, pod: Manifest) -> Manifest:
     await launch.refuse_if_ended()
     pod = place(launch, pod)
     if grant := launch.placed_by:
-        if notice := image_notice(pod, grant):
+        if notice := image_notice(pod, grant, spawner.overridden_image):
             launch.tell(notice)
     elif any(each.node_selector for each in config.reservations):
         # Not in `place`, after which a subclass may still give the pod a GPU that admission could not reach.
@@ -90,7 +90,7 @@ async def place_when_free(launch: Launch, pod: Manifest) -> Manifest:
         await launch.refuse(refusal)
     lease = launch.claim.lease if launch.claim else None
     if unmanaged_gpus(pod, config.resources):
-        if isinstance(verdict := _judge_unmanaged(launch, pod), Refusal):
+        if isinstance(verdict := judge_unmanaged(launch, pod), Refusal):
             await launch.refuse(verdict)
         lease = lease or verdict
     if lease and lease != Lease():
@@ -122,7 +122,7 @@ async def _claim_own_gpus(launch: Launch, pod: Manifest, resource: str) -> None:
     launch.tell_terms()
 
 
-def _judge_unmanaged(launch: Launch, pod: Manifest) -> Lease | Refusal:
+def judge_unmanaged(launch: Launch, pod: Manifest) -> Lease | Refusal:
     """A GPU that we do not manage cannot be narrowed to a model or a mode, so such a limit refuses it."""
 
     def judge(allowance: Allowance) -> Lease | Refusal:

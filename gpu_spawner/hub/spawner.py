@@ -26,6 +26,7 @@ from gpu_spawner.hub.outages import OutlastsOutages
 from gpu_spawner.hub.placing import place, place_when_free
 from gpu_spawner.hub.profiles import prepare_options
 from gpu_spawner.hub.progress import Event, PodWatch, with_our_news
+from gpu_spawner.hub.run_state import HostsRuns
 from gpu_spawner.hub.stop_notice import StopNotice
 from gpu_spawner.hub.switching import Switch
 from gpu_spawner.hub.time_limits import TimeLimited
@@ -33,7 +34,7 @@ from gpu_spawner.hub.upstream import apply_overrides
 from gpu_spawner.hub.users import note_pod
 
 
-class GPUSpawner(StopNotice, TimeLimited, OutlastsOutages, OptionsReader):
+class GPUSpawner(HostsRuns, StopNotice, TimeLimited, OutlastsOutages, OptionsReader):
     """A KubeSpawner whose users pick from the cluster's real GPUs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -141,6 +142,8 @@ class GPUSpawner(StopNotice, TimeLimited, OutlastsOutages, OptionsReader):
 
     async def switch_to_line(self) -> Switch | None:
         """A borrower whose GPUs are taken back is restarted without them, and waits in the background."""
+        if self.gpu_run:  # Its command would not start again.
+            return None
         if (request := (await read_options(self)).request).count:
             options = await options_with(self, replace(request, wait="background"))
         else:  # A profile's own GPUs can be waited for only on the progress page.

@@ -21,6 +21,7 @@ from tornado.web import HTTPError
 from gpu_spawner.claims.claim import ServerKey
 from gpu_spawner.claims.controller import Controller
 from gpu_spawner.hub.kept_places import KeptPlaces
+from gpu_spawner.hub.reasons import words_of
 from gpu_spawner.hub.upstream import Settings, fresh_spawner, handler_without_request, spawn_future
 
 STATE_KEY = "gpu_switch"
@@ -108,7 +109,7 @@ class Switches:
             ending = await self._switch(handler, user, name)
         except Exception as error:
             self._log.exception("gpu-spawner cannot change the GPUs of %s:%s", user.name, name)
-            ending = f"The change of GPU failed. {_words_of(error)}"
+            ending = f"The change of GPU failed. {words_of(error)}"
         self._controller.end_change((user.name, name))
         if ending:
             self._kept_places.note_ending((user.name, name), ending)
@@ -175,14 +176,6 @@ async def _spawn(handler: BaseHandler, user: User, name: str, options: Settings,
             if not (
                 isinstance(error, HTTPError) and error.status_code == 429 and time.monotonic() < deadline
             ):
-                return _words_of(error)
+                return words_of(error)
         await asyncio.sleep(LOOK_SECONDS)
     return ""
-
-
-def _words_of(error: Exception) -> str:
-    if message := getattr(error, "jupyterhub_message", None):
-        return str(message)
-    if isinstance(error, HTTPError) and error.log_message:
-        return error.log_message % error.args if error.args else error.log_message
-    return "It did not answer in time." if isinstance(error, TimeoutError) else "The hub's log says why."

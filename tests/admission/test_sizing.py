@@ -120,6 +120,7 @@ def test_a_request_whose_floor_does_not_fit_is_refused_and_not_offered():
     assert [(each.total, each.free, each.max_count, each.max_free) for each in world.offers] == [(4, 2, 3, 2)]
     assert world.ask(count=2).count == 2
     assert world.ask(count=3).cause.endswith("otherwise full: the server needs 24 CPU beside them.")
+    assert world.ask(count=3).instead == "Free now: 2 A100-SXM4-40GB."
     assert world.ask(count=4).cause.endswith("is large enough: the server needs 32 CPU.")
     world = World(a100(resources={"cpu": 30}), job("a100", {"cpu": 10}), config=SIZED, pod=user_pod({GPU: 3}))
     assert own(world).reason == "no_room"

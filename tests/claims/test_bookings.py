@@ -171,3 +171,18 @@ def test_two_bookings_that_meet_only_months_from_now_both_count_today():
     world.book("school", 1, (HOUR + 12 * WEEK, 2 * HOUR + 12 * WEEK))
     world.ask("ada")
     assert world.end("ada") == (HOUR + 12 * WEEK, "booking")
+
+
+def test_a_member_who_may_have_a_gpu_only_by_the_booking_ends_with_it_though_another_follows():
+    world = world_of(t4(), limits=NO_GPUS)
+    world.book("class", 1, (0, HOUR))
+    world.book("school", 1, (HOUR, 2 * HOUR))
+    world.ask("student0")
+    assert world.end("student0") == (HOUR, "booking_over")
+
+
+def test_a_booking_of_any_model_leaves_another_booking_the_only_model_that_it_can_use():
+    world = world_of(a100("a", 1), t4("b"))
+    world.book("class", 1, (0, 2 * HOUR))
+    world.book("school", 1, (HOUR, 2 * HOUR), model="a100")
+    assert (world.ask("ada"), world.end("ada")) == ("a", (HOUR, "booking"))

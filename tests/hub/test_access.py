@@ -60,6 +60,12 @@ EXPECTED = {
     ("POST", "/api/gpu/change"): (403, 403, 400, 400),  # with no request in the body
     ("DELETE", "/api/gpu/change"): (403, 403, 204, 204),
     ("POST", "/api/gpu/release"): (403, 403, 409, 409),  # of a server that has no GPU
+    ("POST", "/api/gpu/extend"): (403, 403, 400, 400),  # with an unknown key in the body
+    ("POST", "/api/gpu/verdict"): (403, 403, 200, 200),
+    ("GET", "/api/gpu/runs"): (403, 200, 200, 200),  # always the caller's own
+    ("PUT", "/api/gpu/runs/([0-9a-f]{8})"): (403, 400, 400, 400),  # with an unknown key in the body
+    ("POST", "/api/gpu/runs/([0-9a-f]{8})"): (403, 404, 404, 404),
+    ("DELETE", "/api/gpu/runs/([0-9a-f]{8})"): (403, 404, 404, 404),
     ("GET", "/gpu/home"): (403, 200, 200, 200),
     ("GET", "/gpu/restart"): (LOGIN, 404, "to /hub/spawn-pending/owner", "to /hub/spawn-pending/owner"),
     ("POST", "/api/gpu/resume"): (403, 404, 200, 200),
@@ -112,9 +118,8 @@ def test_every_route_as_nobody_as_another_user_and_as_an_admin(hub, cluster):
     asking = {"params": {"user": "owner", "attempt": "guess", "run": "earlier"}, "json": {"use": "busy"}}
 
     def answer(name, method, route):
-        route = route.replace("(.*)", "admin.js" if "admin" in route else "selector.js").replace(
-            "([^/]+)", "gone"
-        )
+        route = route.replace("(.*)", "admin.js" if "admin" in route else "selector.js")
+        route = route.replace("([^/]+)", "gone").replace("([0-9a-f]{8})", "0123abcd")
         responses = [browse(users[name], method, route, **asking)]
         if route.startswith("/api/"):
             responses.append(hub.api(method, route.removeprefix("/api"), tokens.get(name, "wrong"), **asking))

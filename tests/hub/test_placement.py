@@ -183,7 +183,11 @@ def test_a_profile_that_overwrites_whole_fields_changes_neither_promise(hub, fil
         a100("in-b", labels={"zone": "b"}, resources={"cpu": 2}),
         a100("in-c", labels={"zone": "c"}),
     )
-    pod = hub.user().start({"profile": "zoned", "gpu_model": "a100"})
+    user = hub.user()
+    user.ask({"profile": "zoned", "gpu_model": "a100"})
+    user.hear("With a GPU, this hub runs the image cuda in place of your profile's zoned.")
+    assert user.outcome() is None
+    pod = user.pod
     assert pod["spec"]["nodeName"] == "in-b"
     assert limits(pod) == {GPU: "1", "cpu": "1"}
     assert pod["spec"]["containers"][0]["image"] == "cuda"
