@@ -176,11 +176,10 @@ def _start_of(start: float, width: float) -> str:
 
 def _totals(store: Store, period: Period) -> tuple[Summary, list[Charges]]:
     summary, bill = store.summary(period.since, period.until), []
-    if any(row["account"] or row["cost"] is not None for row in summary.bill):
-        for total in totals_by("account", summary.bill):
-            users = [row for row in summary.bill if row["account"] == total["account"]]
-            others = users[_MOST_USERS:]
-            bill.append(Charges(total, users[:_MOST_USERS], len(others), total_of(others)))
+    for total in totals_by("account", summary.bill):
+        users = [row for row in summary.bill if row["account"] == total["account"]]
+        others = users[_MOST_USERS:]
+        bill.append(Charges(total, users[:_MOST_USERS], len(others), total_of(others)))
     return summary, bill
 
 

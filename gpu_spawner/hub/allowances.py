@@ -41,13 +41,14 @@ class Allowances:
     def __init__(self, config: GpuConfig, ledger: Ledger, find_user: Callable[[str], Any]) -> None:
         self._config, self._ledger, self._find_user = config, ledger, find_user
         self._members: dict[str, frozenset[str]] = {}
+        self._alike: dict[tuple[str, ...], Allowance] = {}
 
     def __call__(self, name: str) -> Allowance:
         config = self._config
         if not (config.limits or config.reservations or config.accounts or config.pod.scheduler):
             return ANYONE
         groups = self._groups_of(name)
-        allowance = allowance_of(name, groups, config)
+        allowance = self._by_rules(name, groups)
         choices = tuple(self._with_use(each, name, groups) for each in allowance.choices(None))
         return replace(choices[0], accounts=choices) if allowance.accounts else choices[0]
 
@@ -66,7 +67,7 @@ class Allowances:
             return {}
         meters, ends = self._ledger.meters(now), {}
         for claim, lease in leases:
-            allowance = allowance_of(claim.user, self._groups_of(claim.user), self._config)
+            allowance = self._by_rules(claim.user, self._groups_of(claim.user))
             if end := end_of_use(claim, lease, allowance, self._config, meters):
                 ends[claim.id] = end
         return ends
@@ -74,6 +75,17 @@ class Allowances:
     def _groups_of(self, name: str) -> dict[str, Any]:
         user = self._find_user(name)
         return {group.name: group for group in user.groups} if user else {}
+
+    def _by_rules(self, name: str, groups: Mapping[str, Any]) -> Allowance:
+        """Users whom no rule names have the same limits if they have the same groups."""
+        key = (name if name.casefold() in self._named else "", *groups)
+        if key not in self._alike:
+            self._alike[key] = allowance_of(name, groups, self._config)
+        return self._alike[key]
+
+    @cached_property
+    def _named(self) -> set[str]:
+        return {name.casefold() for rule in self._config.limits for name in rule.users or ()}
 
     def _with_use(self, allowance: Allowance, name: str, groups: Mapping[str, Any]) -> Allowance:
         use: dict[str, Any] = {}

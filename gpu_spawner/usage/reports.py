@@ -57,7 +57,7 @@ class Summary:
     idle_stops: int
     idle_dry_runs: int
     bill: list[Row]
-    """A row for each account and user, with their `FIGURES`."""
+    """A row for each account and user. It is empty if nothing had an account or a price."""
 
 
 def plus(one: float | None, other: float | None) -> float | None:
@@ -105,24 +105,29 @@ def totals_of(by: str, rows: Sequence[Row]) -> dict[str, Any]:
     return {**accounts, "total": None if by == "group" else total_of(rows)}
 
 
-def make_summary(totals: Iterable[Sequence[Any]]) -> Summary:
+def make_summary(totals: Sequence[Sequence[Any]]) -> Summary:
     """Adds up `totals`, each of which is a user, a model and an account followed by their `FIGURES`."""
     by_user: defaultdict[str, Hours] = defaultdict(Hours)
     by_model: defaultdict[str, Hours] = defaultdict(Hours)
-    by_payer: dict[tuple[str | None, str], Sequence[Any]] = {}
     idle_stops = idle_dry_runs = 0
-    for user, model, account, *figures in totals:
-        held, used, known, _, stops, dry_runs, _ = figures
+    for user, model, _, held, used, known, _, stops, dry_runs, _ in totals:
         hours = Hours(held, used, known)
         by_user[user] += hours
         by_model[model] += hours
         idle_stops += stops
         idle_dry_runs += dry_runs
+    return Summary(_ranked(by_user), _ranked(by_model), idle_stops, idle_dry_runs, _bill(totals))
+
+
+def _bill(totals: Sequence[Sequence[Any]]) -> list[Row]:
+    if all(account is None and cost is None for _, _, account, *_, cost in totals):
+        return []
+    by_payer: dict[tuple[str | None, str], Sequence[Any]] = {}
+    for user, _, account, *figures in totals:
         earlier = by_payer.get((account, user))
         by_payer[account, user] = list(map(plus, earlier, figures)) if earlier else figures
     columns = "account", "user"
-    bill = _sorted([_row(columns, key, figures) for key, figures in by_payer.items()], columns)
-    return Summary(_ranked(by_user), _ranked(by_model), idle_stops, idle_dry_runs, bill)
+    return _sorted([_row(columns, key, figures) for key, figures in by_payer.items()], columns)
 
 
 def _ranked(totals: Mapping[str, Hours]) -> list[tuple[str, Hours]]:

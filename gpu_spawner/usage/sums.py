@@ -65,7 +65,7 @@ def _figures(keys: list[Expression], price: Expression, since: float, until: flo
     hours = [_total(rate * seconds) for rate in _rates()]
     marks = (_c.idle_stop_at, _c.idle_dry_run_at)
     idle = [func.count(case(((at >= since) & (at < until), 1))) for at in marks]
-    cost = func.sum(price * _c.cards / float(HOUR) * seconds)
+    cost = func.sum(case((price.is_not(None), price * _c.cards / float(HOUR) * seconds)))
     query = select(*keys, *hours, func.count(), *idle, cost)
     return query.where(_c.ended_at > since, _c.started_at < until).group_by(*keys)
 
