@@ -58,8 +58,6 @@ class Allowance:
     """The allowance under each of the user's accounts, in the order of `accounts`."""
     kinds: frozenset[Gpu] | None = None
     """Under a booking, the kinds of GPU that were booked."""
-    borrows: frozenset[str] = frozenset()
-    """The reservations from which the user has agreed to borrow."""
     sources: Mapping[str, Source] = field(default_factory=dict)
     """The rule that set each limit, by the limit's key."""
     cap_sources: Mapping[str, Source] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jupyterhub import orm
 
-from gpu_spawner.admission.limits import ANYONE, Allowance, allowance_of
+from gpu_spawner.admission.limits import Allowance, allowance_of
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.users import Roster
@@ -44,9 +44,6 @@ class Allowances:
         self._alike: dict[tuple[str, ...], Allowance] = {}
 
     def __call__(self, name: str) -> Allowance:
-        config = self._config
-        if not (config.limits or config.reservations or config.accounts or config.pod.scheduler):
-            return ANYONE
         groups = self._groups_of(name)
         allowance = self._by_rules(name, groups)
         choices = tuple(self._with_use(each, name, groups) for each in allowance.choices(None))

@@ -1,4 +1,4 @@
-"""Adds our templates to the hub's, and the admin's link to its navigation."""
+"""Adds our templates to the hub's, and our links to its navigation."""
 
 from collections.abc import Callable
 

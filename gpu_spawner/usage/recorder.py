@@ -11,7 +11,7 @@ from gpu_spawner.claims.controller import Controller
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.usage.buffer import Buffer
-from gpu_spawner.usage.rules import Holding, Record, account_of, holding_of, price_of
+from gpu_spawner.usage.rules import Holding, Record, holding_of, price_of
 
 
 class Recorder:
@@ -81,7 +81,7 @@ class Recorder:
         holding, now = holding_of(server, node, self._cluster.config.resources), time.time()
         start = min(now, placed_at(server) or now)
         record = Record(claim_id, server.user, server.name, server.groups, holding, start, now)
-        account, price = account_of(server, self._cluster.config), self._price_of(holding)
+        account, price = server.lease.account if server.lease else None, self._price_of(holding)
         self._buffer.begin(replace(record, user_id=server.user_id, account=account, price=price))
 
     def _price_of(self, holding: Holding) -> float | None:

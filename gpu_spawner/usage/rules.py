@@ -82,13 +82,6 @@ def price_of(model: str, all_models: Collection[str], config: GpuConfig) -> floa
     return next((price for price in reversed(list(prices)) if price is not None), None)
 
 
-def account_of(server: Server, config: GpuConfig) -> str | None:
-    """A pod whose GPUs were not granted by gpu-spawner has no lease. Its user's first account pays."""
-    if server.lease:
-        return server.lease.account
-    return next((name for name in config.accounts if name in server.groups), None)
-
-
 def holding_of(server: Server, node: Node | None, site_resources: Collection[str]) -> Holding:
     """Works out which GPUs a server holds.
 
