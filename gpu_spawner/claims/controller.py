@@ -17,7 +17,7 @@ from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import Claim, RunningPod, ServerKey, Transition, id_of, with_pod, without_pod
 from gpu_spawner.claims.counts import Claims, Held, for_newcomer, running_places
 from gpu_spawner.claims.extensions import why_not_extend
-from gpu_spawner.claims.plan import Plan, needs_plan
+from gpu_spawner.claims.plan import Plan, has_slots
 from gpu_spawner.claims.turns import TURN_SECONDS
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.pods import Demand
@@ -123,7 +123,7 @@ class Controller:
         """
         cluster, now, key = self.cluster.snapshot(), time.time(), key if key and self.of_server(key) else None
         if not ((view := self._views.get(key)) and view.cluster is cluster and now < view.good_until):
-            if not needs_plan(self._claims, self._calendar, now):
+            if not has_slots(self._claims, self._calendar, now):
                 view = _View(cluster, self._for_newcomer(key)[1], inf)
             else:
                 plan = self.plan(key)

@@ -26,9 +26,14 @@ _MOST_SWAPS = 16
 """How often one plan tries to move later waiters out of an earlier one's way."""
 
 
+def has_slots(claims: Claims, calendar: Calendar, now: float) -> bool:
+    """Whether anything is promised or booked. If not, what is free now is free for good."""
+    return bool(calendar.occurrences(now)) or any(claim.starts_on for claim in claims.values())
+
+
 def needs_plan(claims: Claims, calendar: Calendar, now: float) -> bool:
-    return bool(calendar.occurrences(now)) or any(
-        claim.end or claim.starts_on or (claim.lease and (claim.lease.seconds or claim.lease.latest_end))
+    return has_slots(claims, calendar, now) or any(
+        claim.end or (claim.lease and (claim.lease.seconds or claim.lease.latest_end))
         for claim in claims.values()
     )
 
@@ -204,7 +209,7 @@ class Plan:
         if place := next(places_on(node, claim.demand), None) if node else None:
             self._holders[claim.id] = claim, place
             if (at := self._free_at(claim)) < inf:
-                self.table.put(("end", claim.id), Slot(place.given_back(), at))
+                self.table.put(("end", claim.id), Slot(place, at, is_freed=True))
 
     @cached_property
     def _startable(self) -> dict[str, Node]:

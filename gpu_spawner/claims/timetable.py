@@ -24,11 +24,12 @@ class Span(NamedTuple):
 
 
 class Slot(NamedTuple):
-    """Room that is taken for a time. One whose place is `given_back` frees room instead."""
+    """Room that is taken for a time, or with `is_freed`, that a server gives back."""
 
     place: Place
     start: float
     end: float = inf
+    is_freed: bool = False
 
 
 class Timetable:
@@ -40,21 +41,25 @@ class Timetable:
         self.booking_starts: set[float] = set()
         self._changes: dict[str, dict[float, dict[str, int]]] = {}
         """By node and time, how much of each resource comes free."""
+        self._uncounted: dict[str, list[Slot]] = {}
+        """Most nodes of a large cluster are never looked at, so their slots are counted only once they are."""
         self._taken: dict[str, set[Hashable]] = {}
         self._openings: dict[str, dict[int, tuple[Demand, list[_Opening]]]] = {}
+        self._bounds: dict[Places, dict[str, float]] = {}
         self._rankings: dict[tuple[Places, Span], list[tuple[float, str]]] = {}
 
     def put(self, key: Hashable, slot: Slot) -> None:
-        self.remove(key)
-        self.slots[key] = slot
-        self._count(slot, -1)
-        if not (is_release := min(slot.place.demand.requests.values(), default=0) < 0):
-            self._taken.setdefault(slot.place.node.name, set()).add(key)
-        self.touch(slot.place.node.name, is_release)
+        if key in self.slots:
+            self.remove(key)
+        self.slots[key], node = slot, slot.place.node.name
+        self._uncounted.setdefault(node, []).append(slot)
+        if not slot.is_freed:
+            self._taken.setdefault(node, set()).add(key)
+        self.touch(node, slot.is_freed)
 
     def remove(self, key: Hashable) -> Slot | None:
         if slot := self.slots.pop(key, None):
-            self._count(slot, 1)
+            self._count(slot, -1)
             self._taken.get(slot.place.node.name, set()).discard(key)
             self.touch(slot.place.node.name)
         return slot
@@ -62,7 +67,12 @@ class Timetable:
     def touch(self, node: str, has_more: bool = True) -> None:
         """Call it when what `room` has left on a node has changed."""
         self._openings.pop(node, None)
-        for (places, _), ranking in self._rankings.items() if has_more else ():
+        if not (has_more and self._rankings):
+            return
+        for places, bounds in self._bounds.items():
+            if node in places.preferences:
+                bounds[node] = self.now
+        for (places, _), ranking in self._rankings.items():
             if node in places.preferences:
                 heapq.heappush(ranking, (self.now, node))
 
@@ -71,12 +81,12 @@ class Timetable:
         return self._taken.get(node, set())
 
     def changes_on(self, node: str) -> bool:
-        return node in self._changes
+        return node in self._changes or node in self._uncounted
 
     def least(self, place: Place, start: float, end: float) -> int:
         """The fewest GPUs that are left in a place during a time."""
         left = least = self.room.on(place.node, place.resource, place.demand.priority_class)
-        for time, change in sorted(self._changes.get(place.node.name, {}).items()):
+        for time, change in sorted(self._changes_of(place.node.name).items()):
             if time > start and time >= end:
                 break
             left += change.get(place.resource, 0)
@@ -112,7 +122,8 @@ class Timetable:
 
     def earliest(self, places: Places, span: Span) -> Slot | None:
         if (places, span) not in self._rankings:
-            self._rankings[places, span] = sorted(self._bounds(places))
+            bounds = self._bounds[places] = self._bounds.get(places) or self._bounds_of(places)
+            self._rankings[places, span] = sorted((time, node) for node, time in bounds.items())
         # No entry is later than its node's true time. So the first one that turns out exact is the earliest.
         ranking = self._rankings[places, span]
         while ranking:
@@ -135,15 +146,21 @@ class Timetable:
                 continue
             change: Counter[str] = Counter()
             worst: Counter[str] = Counter()
-            for time, amounts in sorted(self._changes[node].items()):
+            for time, amounts in sorted(self._changes_of(node).items()):
                 if time <= self.now or time < until:
                     change.update(amounts)
                     worst |= -change
             places.append(slot.place.taking(dict(worst)))
         return places
 
-    def _count(self, slot: Slot, sign: int) -> None:
+    def _changes_of(self, node: str) -> dict[float, dict[str, int]]:
+        for slot in self._uncounted.pop(node, ()):
+            self._count(slot, 1)
+        return self._changes.get(node, {})
+
+    def _count(self, slot: Slot, times: int) -> None:
         changes = self._changes.setdefault(slot.place.node.name, {})
+        sign = times if slot.is_freed else -times
         for time, factor in ((max(self.now, slot.start), sign), (slot.end, -sign)):
             if time < inf:
                 change = changes.setdefault(time, {})
@@ -152,15 +169,21 @@ class Timetable:
                 if not any(change.values()):
                     del changes[time]
 
-    def _bounds(self, places: Places) -> Iterator[tuple[float, str]]:
-        """A node that has no GPU left now can have none before its first change."""
-        for group, capacities in places.capacities.items():
-            left = self.room.on_each(capacities, *group)
-            for node in capacities:
-                if left.get(node, 0) > 0:
-                    yield self.now, node
-                elif changes := self._changes.get(node):
-                    yield min(changes), node
+    def _bounds_of(self, places: Places) -> dict[str, float]:
+        """For each node, the first time at which it has enough GPUs, whatever else it lacks."""
+        bounds: dict[str, float] = {}
+        for place in places:
+            node, resource = place.node.name, place.resource
+            lack = place.count - self.room.on(place.node, resource, place.demand.priority_class)
+            freed = [(time, each.get(resource, 0)) for time, each in self._changes.get(node, {}).items()]
+            freed += (
+                (s.start, s.place.demand.requests.get(resource, 0)) for s in self._uncounted.get(node, ())
+            )
+            for time, count in sorted([(self.now, 0), *freed]):
+                if (lack := lack - max(0, count)) <= 0:
+                    bounds[node] = min(time, bounds.get(node, inf))
+                    break
+        return bounds
 
     def _openings_of(self, place: Place) -> list[_Opening]:
         known = self._openings.setdefault(place.node.name, {})
@@ -175,7 +198,7 @@ class Timetable:
             for resource, amount in demand.requests.items()
             if amount
         }
-        changes, opens = self._changes.get(node.name, {}), None
+        changes, opens = self._changes_of(node.name), None
         for time in sorted({self.now, *changes}):
             for resource, amount in changes.get(time, {}).items():
                 if resource in spare:

@@ -260,7 +260,7 @@ class Turns:
             return True
         with plan.without(("end", each.id) for each, _ in recall.leaving):
             for each, place in recall.leaving:
-                plan.table.put(("end", each.id), Slot(place.given_back(), recall.at))
+                plan.table.put(("end", each.id), Slot(place, recall.at, is_freed=True))
             slot = plan.table.slot_in(recall.place, self._span(claim, way))
             for each, _ in recall.leaving:
                 plan.table.remove(("end", each.id))
@@ -272,9 +272,9 @@ class Turns:
         self._touch(kept)
         if self.plan:
             for each, place in recall.leaving:
-                self.plan.table.put(("end", each.id), Slot(place.given_back(), recall.at))
+                self.plan.table.put(("end", each.id), Slot(place, recall.at, is_freed=True))
             if (end := recall.at + standing.span.seconds) < inf:
-                self.plan.table.put(("end", claim.id), Slot(kept.given_back(), end))
+                self.plan.table.put(("end", claim.id), Slot(kept, end, is_freed=True))
         self._ahead[standing.want] += 1
         deadline = claim.deadline
         if deadline and recall.at > self._now + SOON_SECONDS:

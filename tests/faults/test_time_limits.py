@@ -87,7 +87,11 @@ def test_ends_extensions_and_promises_outlast_the_hub(hub, cluster):
 def test_a_server_that_never_reports_is_stopped_when_its_time_or_its_weeks_hours_are_up(hub, cluster):
     cluster.add(t4(cards=3))
     hub.catch_up()
-    chooser, by_profile, frugal = hub.user(groups=["brief"]), hub.user(groups=["brief"]), hub.user(groups=["frugal"])
+    chooser, by_profile, frugal = (
+        hub.user(groups=["brief"]),
+        hub.user(groups=["brief"]),
+        hub.user(groups=["frugal"]),
+    )
     for user, options in ((chooser, T4), (by_profile, {"profile": "own"}), (frugal, T4)):
         assert user.ask(options) is None
     (waiter := hub.user()).ask({**T4, "gpu_count": 3, "gpu_wait": True})
