@@ -70,6 +70,8 @@ EXPECTED = {
     ("GET", "/gpu/restart"): (LOGIN, 404, "to /hub/spawn-pending/owner", "to /hub/spawn-pending/owner"),
     ("POST", "/api/gpu/resume"): (403, 404, 200, 200),
     ("DELETE", "/api/gpu/line/([^/]+)"): (403, 409, 409, 409),  # of a wait that has ended
+    ("GET", "/gpu/me"): (LOGIN, 200, 200, 200),
+    ("GET", "/api/gpu/me"): (403, 200, 200, 200),
     ("GET", "/api/gpu/usage"): (403, 200, 200, 200),
     ("DELETE", "/api/gpu/servers/([^/]+)"): (403, 409, 409, 409),  # of a pod that has gone
     ("GET", "/gpu/admin"): (LOGIN, 403, 403, 200),
@@ -150,7 +152,7 @@ def test_no_query_is_a_server_error(module_hub):
         "/gpu/cancel": ("user", "server", "attempt"),
         "/gpu/restart": ("user", "server", "gpu", "next"),
         "/api/gpu/usage": ("by", "format", "since", "until"),
-        "/gpu/admin": ("user", "period"),
+        "/gpu/admin": ("user", "period", "from", "to"),
     }
     for route, names in keys.items():
         for key, value in product(names, ("\0%s%(a)s{0}/!user=a", "9" * 5000, b"\xff")):
