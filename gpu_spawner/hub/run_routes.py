@@ -25,6 +25,7 @@ from gpu_spawner.hub.run_volumes import lasting_mounts, may_have_lasting_volume
 from gpu_spawner.hub.runs import silence_seconds
 from gpu_spawner.hub.runtime import Runtime
 from gpu_spawner.hub.site_form import APART_KEY
+from gpu_spawner.hub.times import iso
 from gpu_spawner.hub.upstream import Settings, refusal_error, spawn_future
 from gpu_spawner.hub.verdict import about_to_start, object_in_body
 
@@ -74,8 +75,8 @@ class _RunsHandler(ErrorHasReason, GpuApiHandler[Runtime]):
         return {
             **{key: getattr(run, key) for key in ("id", "command", "status", "reason", "message")},
             "detached": run.is_detached,
-            "began_at": _iso(run.began_at),
-            "ended_at": run.ended_at and _iso(run.ended_at),
+            "began_at": iso(run.began_at),
+            "ended_at": iso(run.ended_at),
             "server": server,
             "server_state": state,
             "has_server": run.has_server and state != "stopped",
@@ -236,10 +237,6 @@ def _note_failure(user: User, begun: Run, spawn: "asyncio.Future[None]") -> None
         if not run.is_detached:
             why = words_of(error) if hasattr(error, "status_code") else f"The start failed. {words_of(error)}"
             user.spawners[server].save_run(replace(run, ended_at=None).ended(reason_of(error), why))
-
-
-def _iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
 
 
 ROUTES = [("/api/gpu/runs", RunListHandler), ("/api/gpu/runs/([0-9a-f]{8})", RunHandler)]

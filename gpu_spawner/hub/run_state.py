@@ -8,8 +8,7 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from kubespawner import KubeSpawner
-
+from gpu_spawner.hub.stop_notice import StopNotice
 from gpu_spawner.hub.stop_reasons import told
 from gpu_spawner.hub.upstream import Settings, expand
 
@@ -48,8 +47,10 @@ def runs_in(saved: Any) -> list[Run]:
     return [Run(**each) for each in ((saved and saved.state) or {}).get(STATE_KEY, ())]
 
 
-class HostsRuns(KubeSpawner):
+class HostsRuns(StopNotice):
     """The records are read from the database each time, because the hub replaces a spawner at will."""
+
+    pvc_name_template: str
 
     @property
     def gpu_run(self) -> Run | None:
@@ -77,8 +78,8 @@ class HostsRuns(KubeSpawner):
         """Call it when the server is not running."""
         if run := self.gpu_run:
             if not run.owns_server:
-                self.orm_spawner.user_options = run.options_before
-                self.user_options, self.gpu_stop = run.options_before or {}, None
+                # The notice of a stop would offer to resume with the run's GPUs.
+                self.orm_spawner.user_options, self.gpu_stop = run.options_before, None
             self.save_run(replace(run.ended(reason, message), has_server=False))
 
     async def apply_group_overrides(self) -> None:

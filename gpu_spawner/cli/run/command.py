@@ -26,8 +26,7 @@ class _Command(click.Command):
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            error.exit_code = OWN_FAILURE
-            raise
+            raise RunFailure(f"{error.format_message()} See gpu-spawner run --help.") from None
 
 
 @click.command(cls=_Command, context_settings={"allow_interspersed_args": False})
@@ -124,7 +123,16 @@ def _job(command: Sequence[str], outputs: Sequence[str]) -> Json:
             raise RunFailure(f"There is no notebook {command[0]}.")
         source = inside(str(Path(command[0]).resolve()))
         notebook = [source, str(PurePosixPath(source).with_suffix(".executed.ipynb"))]
-    return {"command": command, "notebook": notebook, "outputs": [*map(inside, outputs), *notebook[1:]]}
+    # The command expects an output's folder, which is not sent if it is empty or ignored.
+    folders = [
+        each if each.endswith("/") or Path(each).is_dir() else str(Path(each).parent) for each in outputs
+    ]
+    return {
+        "command": command,
+        "notebook": notebook,
+        "outputs": [*map(inside, outputs), *notebook[1:]],
+        "folders": [*map(inside, folders)],
+    }
 
 
 def _show_verdict(verdict: Json, leaves_line: bool, as_json: bool) -> int:

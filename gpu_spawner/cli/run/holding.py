@@ -43,6 +43,10 @@ class Hold:
             threading.Thread(target=self._keep_reporting, daemon=True).start()
             self._see_start_through(body, will_wait)
             yield (folder := RunFolder(self._hub.url_of(self.run), self._hub.token, self.id, self._check))
+        except SystemExit:
+            if not self.is_left_running:
+                tell("Stopping the server.")
+            raise
         finally:
             try:
                 if not self.is_left_running:

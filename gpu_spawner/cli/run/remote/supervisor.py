@@ -125,13 +125,16 @@ def _unpack(job: dict[str, Any]) -> None:
     for other in _HERE.parent.glob(FOLDER_PREFIX + "[0-9a-f]" * 8):
         with suppress(OSError, ValueError, LookupError):
             is_stale = max(each.lstat().st_mtime for each in other.iterdir()) < time.time() - _STALE_SECONDS
-            if is_stale and not json.loads((other / "job.json").read_text())["detach"]:
+            its_job = other / "job.json"
+            if is_stale and not (its_job.exists() and json.loads(its_job.read_text())["detach"]):
                 shutil.rmtree(other)
     (_HERE / "work").mkdir()
     with tarfile.open(_HERE / "work.tar.gz") as archive:
         archive.extraction_filter = lambda member, path: member  # They are the user's own files.
         archive.extractall(_HERE / "work")
         sent = {each.name: _version(_HERE / "work" / each.name) for each in archive if each.isfile()}
+    for folder in job["folders"]:
+        (_HERE / "work" / folder).mkdir(parents=True, exist_ok=True)
     (_HERE / "sent.json").write_text(json.dumps(sent))
     (_HERE / "work.tar.gz").unlink()
 
@@ -193,17 +196,20 @@ def _is_alive(pid: int) -> bool:
 
 
 def _pack(outputs: list[str]) -> list[str]:
-    """Packs the files that are new or changed. Returns the outputs that are not there."""
+    """Packs the files that are new or changed. Returns the outputs that have no file."""
     work, sent = _HERE / "work", json.loads((_HERE / "sent.json").read_text())
-    found = {work / each for each in outputs}
-    for output in outputs:
-        found |= {Path(folder, name) for folder, _, names in os.walk(work / output) for name in names}
+    found = {each: _files_at(work / each) for each in outputs}
     with tarfile.open(_HERE / "results.tar", "w", dereference=True) as archive:
-        for path in sorted(found):
+        for path in sorted({path for paths in found.values() for path in paths}):
             name = str(path.relative_to(work))
-            if path.is_file() and sent.get(name) != _version(path):
+            if sent.get(name) != _version(path):
                 archive.add(path, name)
-    return [each for each in outputs if not (work / each).exists()]
+    return [each for each in outputs if not found[each]]
+
+
+def _files_at(top: Path) -> list[Path]:
+    below = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+    return [path for path in (top, *below) if path.is_file()]
 
 
 if __name__ == "__main__":

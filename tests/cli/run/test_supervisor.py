@@ -1,0 +1,78 @@
+"""The script that runs a command on the server."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from gpu_spawner.cli.run import files
+from gpu_spawner.cli.run.remote import supervisor
+from gpu_spawner.cli.run.remote.supervisor import END, HEADER, READY, STDERR, STDOUT
+
+
+@pytest.fixture
+def supervise(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    (source / "input").write_text("sent")
+    (folder := tmp_path / "gpu-run-0123abcd").mkdir()
+    shutil.copy(supervisor.__file__, folder)
+    with (folder / "work.tar.gz").open("wb") as archive:
+        files.pack(source, archive)
+
+    def run(script, **job):
+        usual = {"detach": False, "notebook": [], "outputs": [], "folders": [], "sent_at": 0}
+        (folder / "job.json").write_text(json.dumps(usual | {"command": ["sh", "-c", script]} | job))
+        line = [sys.executable, "-I", "-S", folder / "supervisor.py", "log"]
+        return subprocess.run(line, capture_output=True, text=True, timeout=120), folder
+
+    return run
+
+
+def read_log(folder):
+    data, found = (folder / "log").read_bytes(), {}
+    while data:
+        kind, size = HEADER.unpack_from(data)
+        found[kind] = found.get(kind, b"") + data[HEADER.size :][:size]
+        data = data[HEADER.size + size :]
+    return found.get(STDOUT), found.get(STDERR), json.loads(found[END])
+
+
+def test_a_command_runs_once_and_a_signal_is_its_status_as_in_a_shell(supervise):
+    for _ in range(2):
+        process, folder = supervise("cat input -; echo err >&2; kill -9 $$")
+        assert process.stdout.strip() == READY
+    out, err, ending = read_log(folder)
+    assert (out, err, ending["status"]) == (b"sent", b"err\n", 137)
+
+
+def test_only_new_and_changed_files_are_packed(supervise):
+    _, folder = supervise(
+        "echo 1 > out/new; ln -s new out/link", outputs=[".", "empty"], folders=["out", "empty"]
+    )
+    with tarfile.open(folder / "results.tar") as tar:
+        assert {each.name: each.isfile() for each in tar} == {"out/link": True, "out/new": True}
+    assert read_log(folder)[2]["missing"] == ["empty"]
+
+
+@pytest.mark.parametrize("mounts", [{}, {"/elsewhere": True}, {"/": True, "{home}": False}])
+def test_a_run_is_not_detached_if_its_folder_would_be_lost(supervise, tmp_path, mounts):
+    mounts = {path.format(home=tmp_path): lasts for path, lasts in mounts.items()}
+    process, folder = supervise("true", detach=True, mounts=mounts)
+    assert "is not on a volume that outlasts the server" in process.stderr
+    assert not (folder / "log").exists()
+
+
+def test_it_removes_the_folders_that_killed_clients_left_long_ago_and_no_others(supervise, tmp_path):
+    others = {"aaaaaaaa": (False, 0), "bbbbbbbb": (True, 0), "cccccccc": (False, 2**32), "notes": (False, 0)}
+    for name, (is_detached, changed_at) in others.items():
+        (tmp_path / f"gpu-run-{name}").mkdir()
+        (job := Path(tmp_path, f"gpu-run-{name}", "job.json")).write_text(json.dumps({"detach": is_detached}))
+        os.utime(job, (changed_at, changed_at))
+    supervise("true")
+    left = sorted(each.name.removeprefix("gpu-run-") for each in tmp_path.glob("gpu-run-*"))
+    assert left == ["0123abcd", "bbbbbbbb", "cccccccc", "notes"]
