@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import os
 import time
 from contextlib import suppress
@@ -17,6 +18,21 @@ from gpu_spawner.lab.warning import Listener
 _RARELY_SECONDS = 120
 # Pages hear something this often. A proxy would close a silent connection, and a page could not trust one.
 _REPEAT_SECONDS = 30
+
+
+def seconds_until(moment: str | None) -> float | None:
+    """Pages are given seconds and not times, because a browser's clock may be wrong."""
+    if moment is None:
+        return None
+    return round(max(0, datetime.fromisoformat(moment).timestamp() - time.time()), 1)
+
+
+def _seconds_until_minute(moment: str | None) -> float | None:
+    """Until the next whole minute from that moment. None once that has passed, as while the hub is down."""
+    if moment is None:
+        return None
+    seconds = 60 * math.ceil(datetime.fromisoformat(moment).timestamp() / 60) - time.time()
+    return round(seconds, 1) if seconds > 0 else None
 
 
 class Change:
@@ -79,15 +95,14 @@ class Change:
     def message(self) -> bytes:
         if not (answer := self.answer):
             return b"null"
-        # In seconds, because a browser's clock may be wrong.
-        until = answer["held_until"] and datetime.fromisoformat(answer["held_until"]).timestamp()
         finishing = self.finishing
         return json.dumps(
             {
                 "user": os.environ["JUPYTERHUB_USER"],
                 "server": os.environ.get("JUPYTERHUB_SERVER_NAME", ""),
                 **{key: answer[key] for key in ("state", "place", "what", "message", "has_gpu")},
-                "held_seconds": until and round(max(0, until - time.time()), 1),
+                "held_seconds": seconds_until(answer["held_until"]),
+                "start_seconds": _seconds_until_minute(answer["estimated_start"]),
                 "release": finishing and {"is_on": finishing.is_on, "problem": finishing.problem},
             }
         ).encode()

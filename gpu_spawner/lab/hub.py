@@ -22,7 +22,7 @@ async def ask_hub(method: str, route: str, body: object = None) -> Any:
             "Authorization": f"token {os.environ['JUPYTERHUB_API_TOKEN']}",
             "Content-Type": "application/json",
         },
-        body=json.dumps(body or {}) if method == "POST" else None,
+        body=json.dumps({} if body is None else body) if method == "POST" else None,
         request_timeout=10,
         # Set where the hub has `internal_ssl`.
         client_key=os.environ.get("JUPYTERHUB_SSL_KEYFILE"),
@@ -40,6 +40,10 @@ def refusal_in(error: Exception) -> str | None:
     """The hub's reason. None if it gave no answer, or one that may be another the next time."""
     if not isinstance(error, HTTPClientError) or not error.response or error.code >= 500 or error.code == 429:
         return None
+    return message_in(error)
+
+
+def message_in(error: HTTPClientError) -> str:
     with suppress(ValueError, KeyError, TypeError):
-        return str(json.loads(error.response.body)["message"])
+        return str(json.loads(error.response.body if error.response else "")["message"])
     return str(error)

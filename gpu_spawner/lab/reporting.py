@@ -1,4 +1,4 @@
-"""Tells the hub what the GPUs do, with or without a browser, and passes its warning on to JupyterLab."""
+"""Tells the hub what the GPUs do, with or without a browser, and passes its answer on to JupyterLab."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_spawner.lab.hub import ask_hub, has_no_route
 from gpu_spawner.lab.sampler import Sampler
-from gpu_spawner.lab.warning import StopWarning
+from gpu_spawner.lab.warning import End, StopWarning
 
 if TYPE_CHECKING:  # it needs the `lab` extra
     from gpu_spawner.lab.observer import Observer
@@ -21,7 +21,7 @@ _EVENT_SCHEMA = {
     "properties": {"stop_in": {"title": "Seconds, or null once it will not", "type": ["number", "null"]}},
 }
 _SLOWEST_RETRY_SECONDS, _NO_ROUTE_SECONDS = 30, 600
-# After a longer silence the hub starts its clock anew, so its last warning no longer holds.
+# After a longer silence the hub starts its idle clock anew, so an idle warning no longer holds.
 _FORGOTTEN_AFTER_REPORTS = 4
 
 
@@ -29,7 +29,7 @@ class Reporting:
     def __init__(self, serverapp: Any, sampler: Sampler, observer: "Observer", warning: StopWarning) -> None:
         self._serverapp, self._sampler, self._observer = serverapp, sampler, observer
         self._warning = warning
-        self._stop_in: float | None = None
+        self._idle_stop_in: float | None = None
         self._forgotten_at = float("-inf")
         self._is_keep_due = False
         self._turn = asyncio.Lock()
@@ -53,14 +53,17 @@ class Reporting:
                 answer = await ask_hub("POST", "activity", {**report, "keep": self._is_keep_due})
             except Exception as error:
                 self._observer.put_back(report)
-                self._warning.is_watched &= not has_no_route(error)
-                if time.monotonic() >= self._forgotten_at:
+                if has_no_route(error):
+                    self._warning.is_watched, self._warning.end = False, None
+                    self._warn(None)
+                elif self._idle_stop_in is not None and time.monotonic() >= self._forgotten_at:
                     self._warn(None)
                 self._warning.announce()
                 raise
             interval = float(answer["interval"])
             self._is_keep_due, self._warning.is_watched = False, True
             self._forgotten_at = time.monotonic() + _FORGOTTEN_AFTER_REPORTS * interval
+            self._warning.end = _end_in(answer)
             self._warn(answer["stop_in"], answer.get("reason") or "idle")
             self._warning.announce()
             return interval
@@ -83,6 +86,14 @@ class Reporting:
             self._warning.withdraw(self)
         else:
             self._warning.give(self, reason, stop_in)
-        if (stop_in, self._stop_in) != (None, None):
-            self._serverapp.event_logger.emit(schema_id=EVENT, data={"stop_in": stop_in})
-        self._stop_in = stop_in
+        idle_stop_in = stop_in if reason == "idle" else None
+        if (idle_stop_in, self._idle_stop_in) != (None, None):
+            self._serverapp.event_logger.emit(schema_id=EVENT, data={"stop_in": idle_stop_in})
+        self._idle_stop_in = idle_stop_in
+
+
+def _end_in(answer: dict[str, Any]) -> End | None:
+    """A hub may be older than its users' images, and then says nothing of an end."""
+    if (seconds := answer.get("ends_in")) is None:
+        return None
+    return End(time.monotonic() + seconds, answer["end_reason"], answer["max_duration"])

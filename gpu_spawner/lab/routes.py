@@ -13,14 +13,16 @@ from jupyter_server.auth.decorator import authorized, ws_authenticated
 from jupyter_server.base.handlers import APIHandler, JupyterHandler
 from jupyter_server.base.websocket import WebSocketMixin
 from tornado import web, websocket
+from tornado.httpclient import HTTPClientError
 
-from gpu_spawner.lab.change import Change
-from gpu_spawner.lab.hub import has_hub
+from gpu_spawner.lab.change import Change, seconds_until
+from gpu_spawner.lab.hub import ask_hub, has_hub, message_in
 from gpu_spawner.lab.reporting import Reporting
 from gpu_spawner.lab.sampler import Sampler
 from gpu_spawner.lab.warning import StopWarning
 
 AUTH_RESOURCE = "gpu-spawner"
+MAX_BODY_BYTES = 1024
 
 
 class _Route(APIHandler):
@@ -63,6 +65,11 @@ def _read_notebook(name: str) -> bytes:
     raise web.HTTPError(404, f"The example notebook {name}.ipynb is not installed.")
 
 
+def _no_answer(error: Exception) -> web.HTTPError:
+    # Jupyter Server sends the message without filling in its arguments.
+    return web.HTTPError(502, f"The hub did not answer: {error}")
+
+
 class KeepRoute(APIHandler):
     auth_resource = AUTH_RESOURCE
 
@@ -77,7 +84,7 @@ class KeepRoute(APIHandler):
             if self.reporting:
                 await self.reporting.report(keep=True)
         except Exception as error:
-            raise web.HTTPError(502, "The hub did not answer: %s", error) from None
+            raise _no_answer(error) from None
         self.set_status(204)
         self.finish()
 
@@ -91,8 +98,8 @@ class _OwnersRoute(APIHandler):
     auth_resource = AUTH_RESOURCE
     _track_activity = False
 
-    def initialize(self, change: Change) -> None:
-        self.change = change
+    def initialize(self, change: Change, reporting: Reporting | None) -> None:
+        self.change, self.reporting = change, reporting
 
     async def ask(self, question: Callable[[], Awaitable[None]]) -> None:
         """Puts it to the hub, if the caller may."""
@@ -100,7 +107,7 @@ class _OwnersRoute(APIHandler):
         try:
             await question()
         except Exception as error:
-            raise web.HTTPError(502, "The hub did not answer: %s", error) from None
+            raise _no_answer(error) from None
 
     def expect_owner(self) -> None:
         if not _is_owner(self):
@@ -157,6 +164,29 @@ class ReleaseRoute(_OwnersRoute):
         if self.change.finishing and not self.change.finishing.call_off():
             raise web.HTTPError(409, "The server is already being stopped.")
         self.finish_with(204)
+
+
+class ExtendRoute(_OwnersRoute):
+    @web.authenticated
+    @authorized
+    async def post(self) -> None:
+        self.expect_owner()
+        if len(self.request.body) > MAX_BODY_BYTES:
+            raise web.HTTPError(413, f"The body is at most {MAX_BODY_BYTES} bytes.")
+        body = self.get_json_body()
+        try:
+            answer = await ask_hub("POST", "extend", body)
+        except Exception as error:
+            if not (isinstance(error, HTTPClientError) and error.code in (400, 409, 429)):
+                raise _no_answer(error) from None
+            self.set_status(error.code)
+            self.finish({"message": message_in(error)})
+            return
+        # Every page hears the new end in the answer to this report, or else to the next.
+        if self.reporting:
+            with suppress(Exception):
+                await self.reporting.report(keep=True)
+        self.finish({"seconds": seconds_until(answer["ends_at"])})
 
 
 class _Socket(WebSocketMixin, websocket.WebSocketHandler, JupyterHandler):
@@ -251,12 +281,14 @@ def routes(sampler: Sampler, reporting: Reporting | None, warning: StopWarning, 
     owners = {
         "change": ChangeRoute,
         "change/message": MessageRoute,
-        "change/stream": ChangeStreamRoute,
+        "extend": ExtendRoute,
         "release": ReleaseRoute,
     }
+    for_owners = {"change": change, "reporting": reporting}
     return [
-        *((f"/gpu-spawner/api/{path}", handler, {"change": change}) for path, handler in owners.items()),
+        *((f"/gpu-spawner/api/{path}", handler, for_owners) for path, handler in owners.items()),
         *((f"/gpu-spawner/api/{path}", handler, {"sampler": sampler}) for path, handler in handlers.items()),
+        ("/gpu-spawner/api/change/stream", ChangeStreamRoute, {"change": change}),
         ("/gpu-spawner/api/keep", KeepRoute, {"reporting": reporting}),
         ("/gpu-spawner/api/warning", WarningRoute, {"warning": warning}),
     ]

@@ -1,4 +1,4 @@
-"""The warning that this server will be stopped, and the pages that listen for it."""
+"""This server's end time, the warning that it will be stopped, and the pages that listen for both."""
 
 import json
 import time
@@ -18,11 +18,19 @@ class _Stop(NamedTuple):
     stands_until: float
 
 
+class End(NamedTuple):
+    at: float
+    """On the monotonic clock."""
+    reason: str | None
+    max_duration: float | None
+
+
 class StopWarning:
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
         self.is_watched = False
         """Whether the hub takes this server's reports. Then the listeners hear something after each."""
+        self.end: End | None = None
         self._server_id = uuid.uuid4().hex
         """By which a page notices that its server has been stopped and started."""
         self._stops: dict[object, _Stop] = {}
@@ -49,9 +57,18 @@ class StopWarning:
         first = min(self._stops.values(), default=None)
         stop = first and {
             "reason": first.reason,
-            "seconds": round(max(0, first.at - time.monotonic()), 1),
+            "seconds": _seconds_until(first.at),
             "has_begun": self.has_begun(),
         }
+        end = self.end and {
+            "reason": self.end.reason,
+            "seconds": _seconds_until(self.end.at),
+            "max_duration": self.end.max_duration,
+        }
         return json.dumps(
-            {"server_id": self._server_id, "is_watched": self.is_watched, "stop": stop}
+            {"server_id": self._server_id, "is_watched": self.is_watched, "stop": stop, "end": end}
         ).encode()
+
+
+def _seconds_until(at: float) -> float:
+    return round(max(0, at - time.monotonic()), 1)

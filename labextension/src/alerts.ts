@@ -8,7 +8,7 @@ import type { Unsaved } from "./documents";
 import { rejoinCommand } from "./offers";
 import { reasonOf } from "./reasons";
 import type { Stop } from "./warning";
-import { minutesAndSeconds, readyWords, shortened } from "./wording";
+import { minutesAndSeconds, readyWords, shortened, timeOfDay } from "./wording";
 
 const LAST_CALL_SECONDS = 60;
 const RAISED = "jp-Gpu-alerting";
@@ -116,7 +116,8 @@ export class Alerts {
           before,
           timeOfDay(stop.at),
         );
-    return [`${stop.reason} ${stop.at} ${isLastCall}`, { type: "warning", message, action }];
+    // A page that has just loaded may learn only after the warning that it can offer the remedy.
+    return [JSON.stringify([stop.reason, stop.at, isLastCall, action]), { type: "warning", message, action }];
   }
 
   private show({ type, message, action }: Alert): string {
@@ -137,10 +138,6 @@ export class Alerts {
     if (title !== prefix + bare) document.title = prefix + bare;
     this.titlePrefix = prefix;
   }
-}
-
-function timeOfDay(at: number): string {
-  return new Date(at).toLocaleTimeString([], { timeStyle: "short" });
 }
 
 function aboutDocument(trans: TranslationBundle, { path, copy }: Unsaved, isRunning: boolean): Alert {

@@ -7,6 +7,7 @@ import { Stream } from "./stream";
 // The server says something at least every 40 seconds.
 const SILENCE_MS = 90_000;
 const BETWEEN_QUESTIONS_MS = 1000;
+const MINUTE_MS = 60_000;
 
 /** What the server's `change` routes send. gpu_spawner/lab/change.py makes it. */
 export interface Standing {
@@ -18,6 +19,8 @@ export interface Standing {
   message: string | null;
   has_gpu: boolean;
   held_seconds: number | null;
+  /** Until a whole minute by which a waiter's turn comes. Null where the hub cannot tell. */
+  start_seconds: number | null;
   /** Null if the server cannot tell when its work has finished. */
   release: { is_on: boolean; problem: string | null } | null;
 }
@@ -30,6 +33,8 @@ export class Change {
   standing: Standing | null = null;
   /** Why the last wait or change came to nothing. This page keeps it after the hub has forgotten it. */
   outcome: string | null = null;
+  /** When the turn comes at the latest, in milliseconds on this page's clock. */
+  turnBy: number | null = null;
 
   private heldUntil = 0;
   private askedAt = -Infinity;
@@ -82,6 +87,8 @@ export class Change {
     }
     this.standing = standing;
     this.heldUntil = Date.now() + 1000 * (standing?.held_seconds ?? 0);
+    const seconds = standing?.state === "waiting" ? standing.start_seconds : null;
+    this.turnBy = seconds === null ? null : MINUTE_MS * Math.round((Date.now() + 1000 * seconds) / MINUTE_MS);
     window.clearInterval(this.timer);
     if (standing?.state === "held") this.timer = window.setInterval(() => this.changed.emit(), 1000);
     this.changed.emit();

@@ -3,7 +3,9 @@ import { Dialog, Notification, showDialog } from "@jupyterlab/apputils";
 import { post, remove } from "./api";
 import type { Standing } from "./change";
 import { Command, type Shared } from "./context";
+import { extend, extendFor } from "./extending";
 import type { Leaving } from "./leaving";
+import { reasonOf } from "./reasons";
 
 interface Action {
   label: string;
@@ -11,10 +13,12 @@ interface Action {
   execute: () => Promise<void>;
 }
 
-/** Adds the commands that get, change and give back a GPU. Each is visible only where it applies. */
+/** Adds the commands that get, change, extend and give back a GPU. Each is visible only where it applies. */
 export function addChangeCommands(shared: Shared, leaving: Leaving): string[] {
   const { app, change, trans, warning } = shared;
   const server = app.serviceManager.serverSettings;
+  const canExtend = () =>
+    warning.end !== null && reasonOf(trans, warning.end.reason).remedy?.command === Command.extend;
   const actions: Record<string, Action> = {
     [Command.get]: {
       label: trans.__("Get a GPU"),
@@ -40,6 +44,17 @@ export function addChangeCommands(shared: Shared, leaving: Leaving): string[] {
       label: trans.__("Leave the Line for a GPU"),
       when: ({ state }) => state === "waiting" || state === "held",
       execute: () => remove(server, "change"),
+    },
+    [Command.extend]: {
+      label: trans.__("Extend the Time with This GPU"),
+      // Any earlier, the usual duration may well end before the time that is left.
+      when: () => canExtend() && warning.stop !== null,
+      execute: () => extend(shared),
+    },
+    [Command.extendFor]: {
+      label: trans.__("Choose How Long to Keep This GPU…"),
+      when: canExtend,
+      execute: () => extendFor(shared),
     },
     [Command.release]: {
       label: trans.__("Give the GPU Back When This Finishes"),

@@ -41,6 +41,8 @@ export const Command = {
   giveBack: "gpu-spawner:give-back",
   take: "gpu-spawner:take",
   leaveLine: "gpu-spawner:leave-line",
+  extend: "gpu-spawner:extend",
+  extendFor: "gpu-spawner:extend-for",
   release: "gpu-spawner:release",
   callOff: "gpu-spawner:call-off-release",
 } as const;

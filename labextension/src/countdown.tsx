@@ -1,6 +1,7 @@
 import React from "react";
 
 import { Command, type Shared, useShared } from "./context";
+import { Offer } from "./offers";
 import { type Reason, reasonOf } from "./reasons";
 import type { Stop } from "./warning";
 import { minutesAndSeconds } from "./wording";
@@ -18,8 +19,13 @@ export function briefly({ trans, warning }: Shared, { phase }: Stop, timeOfDay?:
 }
 
 export function actionOf({ app, trans }: Shared, { phase, reason }: Stop): Reason["remedy"] {
-  if (phase === "done") return { label: trans.__("Start it again"), command: "hub:restart" };
-  const { remedy } = reasonOf(trans, reason);
+  const { remedy, restarts } = reasonOf(trans, reason);
+  if (phase === "done") {
+    return {
+      label: restarts ? trans.__("Open it again") : trans.__("Start it again"),
+      command: "hub:restart",
+    };
+  }
   return phase === "announced" && remedy && app.commands.isEnabled(remedy.command) ? remedy : undefined;
 }
 
@@ -40,7 +46,7 @@ export function Countdown(): React.JSX.Element | null {
   const { documents, trans, warning } = shared;
   const { stop } = warning;
   if (!stop) return null;
-  const { before, after } = reasonOf(trans, stop.reason);
+  const { before, after, remedy } = reasonOf(trans, stop.reason);
   const { areSaved, unsaved } = documents;
   const isDone = stop.phase === "done";
   return (
@@ -55,7 +61,12 @@ export function Countdown(): React.JSX.Element | null {
             : trans.__("%1 could not be saved. Your changes are in %2.", path, copy)}
         </p>
       ))}
-      <ActionButton stop={stop} />
+      <div className="jp-Gpu-offers">
+        <ActionButton stop={stop} />
+        {remedy?.command === Command.extend && (
+          <Offer command={Command.extendFor} label={trans.__("Choose how long…")} />
+        )}
+      </div>
     </div>
   );
 }

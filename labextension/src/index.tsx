@@ -30,6 +30,7 @@ import { OffersStatus } from "./offers";
 import { Panel } from "./panel";
 import { Preferences } from "./preferences";
 import { Status } from "./status";
+import { TimeLeftStatus } from "./time-left";
 import { View } from "./view";
 import { StopWarning } from "./warning";
 
@@ -99,6 +100,13 @@ function addStatus(shared: Shared, statusBar: IStatusBar): void {
     rank: 3,
     isActive: () => preferences.values.showInStatusBar,
     activeStateChanged: preferences.changed,
+  });
+  statusBar.registerStatusItem("gpu-spawner:time-left", {
+    item: new View(shared, null, () => <TimeLeftStatus />),
+    align: "left",
+    rank: 3.25,
+    isActive: () => warning.end !== null,
+    activeStateChanged: warning.changed,
   });
   statusBar.registerStatusItem("gpu-spawner:offers", {
     item: new View(shared, null, () => <OffersStatus />),

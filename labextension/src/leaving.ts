@@ -1,7 +1,8 @@
 import { Notification } from "@jupyterlab/apputils";
-import { PageConfig, PathExt, URLExt } from "@jupyterlab/coreutils";
+import { PathExt } from "@jupyterlab/coreutils";
 import type { IStateDB } from "@jupyterlab/statedb";
 
+import { hubPage } from "./api";
 import type { Shared } from "./context";
 import { shortened } from "./wording";
 
@@ -65,9 +66,7 @@ export class Leaving {
       next: here(),
       ...request,
     });
-    const page =
-      PageConfig.getOption("hubHost") + URLExt.join(PageConfig.getOption("hubPrefix"), "gpu/change");
-    window.location.assign(`${page}?${query.toString()}`);
+    window.location.assign(`${hubPage("gpu/change")}?${query.toString()}`);
   }
 
   /** JupyterLab does so only a while after the last change. */

@@ -1,12 +1,13 @@
 import React from "react";
 
+import { hubPage } from "./api";
 import type { Standing } from "./change";
 import { Command, type Shared, useShared } from "./context";
 import { canNotify, setDesktop, wantsDesktop } from "./desktop";
-import { minutesAndSeconds, readyWords } from "./wording";
+import { dayAndTime, minutesAndSeconds, readyWords } from "./wording";
 
 /** A button that is there only while its command applies. */
-function Offer(props: { command: string; label: string; isMain?: boolean }): React.JSX.Element | null {
+export function Offer(props: { command: string; label: string; isMain?: boolean }): React.JSX.Element | null {
   const { commands } = useShared().app;
   if (!commands.isEnabled(props.command)) return null;
   return (
@@ -62,7 +63,7 @@ function DesktopChoice(): React.JSX.Element | null {
 
 function Wait({ standing }: { standing: Standing }): React.JSX.Element {
   const shared = useShared();
-  const { trans } = shared;
+  const { change, trans } = shared;
   const { message, state, what } = standing;
   return (
     <div className="jp-Gpu-notice jp-Gpu-countdown jp-mod-info">
@@ -70,6 +71,9 @@ function Wait({ standing }: { standing: Standing }): React.JSX.Element {
       {state === "held" && <p role="timer">{timeLeft(shared)}</p>}
       {state === "waiting" && (
         <>
+          {change.turnBy !== null && (
+            <p>{trans.__("Your turn comes by about %1.", dayAndTime(change.turnBy))}</p>
+          )}
           <p>
             {trans.__(
               "You are waiting for %1. Keep working: nothing restarts until you say so.",
@@ -148,6 +152,15 @@ export function Offers(): React.JSX.Element | null {
           <Offer command={Command.release} label={trans.__("Give the GPU back when this finishes")} />
         </div>
       )}
+      <a
+        className="jp-Gpu-link jp-Gpu-mine"
+        href={hubPage("gpu/me")}
+        target="_blank"
+        rel="noreferrer"
+        title={trans.__("Your limits, your servers and your past use")}
+      >
+        {trans.__("My GPUs")}
+      </a>
     </>
   );
 }
@@ -165,6 +178,7 @@ export function OffersStatus(): React.JSX.Element | null {
         <button onClick={show}>
           {headline(shared, standing)}
           {standing.state === "held" && ` · ${timeLeft(shared)}`}
+          {change.turnBy !== null && ` · ${trans.__("by about %1", dayAndTime(change.turnBy))}`}
         </button>
         <Offer command={Command.take} label={trans.__("Take it")} isMain />
         {standing.state === "waiting" && (

@@ -9,6 +9,7 @@ import { MemoryHolders } from "./memory";
 import { caveatsOf, NoGpu, Notices } from "./notices";
 import { Offers } from "./offers";
 import { type Device, nearlyFull, type Sample } from "./sample";
+import { TimeLeft } from "./time-left";
 
 const CHART_MINUTES = [1, 5, 15];
 // More than this, unfolded, would push the list of notebooks out of a sidebar.
@@ -22,6 +23,7 @@ export function Panel({ inSidebar }: { inSidebar: boolean }): React.JSX.Element 
     <>
       <Header sample={sample} inSidebar={inSidebar} />
       <Countdown />
+      <TimeLeft />
       {!isStopped && <Notices />}
       {!feed.sample && feed.connection === "ok" && (
         <p className="jp-Gpu-calm">{trans.__("Looking for GPUs…")}</p>

@@ -7,15 +7,18 @@ import { Stream } from "./stream";
 // A watched server says something after each of its reports, which are at most 30 seconds apart.
 const SILENCE_MS = 75_000;
 // A repeated warning differs from the first by how late each arrives. A larger difference is a new time.
-const DELAY_MS = 5000;
+export const DELAY_MS = 5000;
 // What the hub answers in place of a server that is not running.
 const NOT_RUNNING = 424;
+// Until the warning, the time left is shown in minutes.
+const SLOW_TICK_MS = 10_000;
 
 /** What the server's `warning` route sends. */
 interface Message {
   server_id: string;
   is_watched: boolean;
   stop: { reason: string; seconds: number; has_begun: boolean } | null;
+  end: { reason: string | null; seconds: number; max_duration: number | null } | null;
 }
 
 export interface Stop {
@@ -26,15 +29,25 @@ export interface Stop {
   at: number;
 }
 
-/** Follows the hub's warning that it will stop this server. It listens while the page is hidden too. */
+/** When the server's time with its GPU is over. It is known long before the warning. */
+export interface End {
+  reason: string | null;
+  /** In milliseconds, on this page's clock. */
+  at: number;
+  /** The longest that an extension may ask for, in seconds. */
+  maxDuration: number | null;
+}
+
+/** Follows this server's end time, and the hub's warning of a stop. It listens while the page is hidden too. */
 export class StopWarning {
-  /** With each message, and every second of a countdown. A browser slows the seconds in a hidden page. */
+  /** With each message about either, and every second of a countdown. A browser slows the seconds in a hidden page. */
   readonly changed = new Signal<this, void>(this);
   /** The server has given the warning, or repeated it. */
   readonly heard = new Signal<this, void>(this);
   /** Another server now answers at this address. */
   readonly replaced = new Signal<this, void>(this);
   stop: Stop | null = null;
+  end: End | null = null;
   isConnected = false;
   /** Whether the hub takes this server's reports. */
   isWatched = false;
@@ -42,11 +55,12 @@ export class StopWarning {
   private serverId: string | null = null;
   private stream: Stream<Message> | null = null;
   private timer = 0;
+  private tickMs = 0;
 
   constructor(private server: ServerConnection.ISettings) {}
 
   get secondsLeft(): number {
-    return Math.max(0, Math.ceil(((this.stop?.at ?? 0) - Date.now()) / 1000));
+    return secondsUntil(this.stop?.at ?? 0);
   }
 
   setListening(shouldListen: boolean): void {
@@ -62,49 +76,61 @@ export class StopWarning {
     }
   }
 
-  private receive({ server_id, is_watched, stop }: Message): void {
+  private receive({ server_id, is_watched, stop, end }: Message): void {
     const isReplaced = this.serverId !== null && this.serverId !== server_id;
     [this.serverId, this.isWatched, this.isConnected] = [server_id, is_watched, true];
     if (isReplaced) {
-      this.set(null);
+      this.set(null, null);
       this.replaced.emit();
     }
-    const at = Date.now() + 1000 * (stop?.seconds ?? 0);
-    const before = this.stop?.phase === "announced" && !stop?.has_begun ? this.stop.at : -Infinity;
+    const before = this.stop?.phase === "announced" && !stop?.has_begun ? this.stop.at : undefined;
     this.set(
       stop && {
         phase: stop.has_begun ? "begun" : "announced",
         reason: stop.reason,
-        at: Math.abs(at - before) < DELAY_MS ? before : at,
+        at: timeIn(stop.seconds, before),
       },
+      end && { reason: end.reason, at: timeIn(end.seconds, this.end?.at), maxDuration: end.max_duration },
     );
     if (stop) this.heard.emit();
   }
 
   /** A lost connection may be the stop, or only the network. */
   private async lookForServer(): Promise<void> {
-    const { stop } = this;
+    const { end, stop } = this;
     this.isConnected = false;
-    if (!stop || stop.phase === "done") return;
+    const due = stop ?? end;
+    if (!due || stop?.phase === "done") return;
     const isGone =
-      stop.phase === "begun" ||
+      stop?.phase === "begun" ||
       (await get(this.server, "gpus?fresh=false").then(
         () => false,
         (error: unknown) => hasStatus(error, NOT_RUNNING),
       ));
-    if (isGone && this.stop === stop) {
-      this.set({ ...stop, phase: "done", reason: this.secondsLeft ? null : stop.reason });
-    }
+    if (!isGone || this.stop !== stop || this.end !== end) return;
+    // The hub stops a server at its end time by its own clock, which can be a moment before this page's.
+    const isDue = due.at < Date.now() + DELAY_MS;
+    this.set(stop || isDue ? { phase: "done", reason: isDue ? due.reason : null, at: due.at } : null, null);
   }
 
-  private set(stop: Stop | null): void {
-    if (!stop && !this.stop) return;
-    this.stop = stop;
-    if (stop) this.timer ||= window.setInterval(() => this.changed.emit(), 1000);
-    else {
+  private set(stop: Stop | null, end: End | null): void {
+    if (!stop && !end && !this.stop && !this.end) return;
+    [this.stop, this.end] = [stop, end];
+    const tickMs = stop ? 1000 : end ? SLOW_TICK_MS : 0;
+    if (tickMs !== this.tickMs) {
       window.clearInterval(this.timer);
-      this.timer = 0;
+      if (tickMs) this.timer = window.setInterval(() => this.changed.emit(), tickMs);
+      this.tickMs = tickMs;
     }
     this.changed.emit();
   }
+}
+
+export function secondsUntil(at: number): number {
+  return Math.max(0, Math.ceil((at - Date.now()) / 1000));
+}
+
+function timeIn(seconds: number, before = -Infinity): number {
+  const at = Date.now() + 1000 * seconds;
+  return Math.abs(at - before) < DELAY_MS ? before : at;
 }

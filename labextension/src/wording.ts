@@ -4,6 +4,7 @@ import type { Device } from "./sample";
 
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
+const DAY_MS = 86_400_000;
 
 export function bytes(trans: TranslationBundle, count: number): string {
   return count < GIB
@@ -22,6 +23,34 @@ export function percent(value: number): string {
 
 export function minutesAndSeconds(seconds: number): string {
   return `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
+}
+
+/** Such as "1 h 20 min", rounded up to the minute. From two days on, it has days and whole hours. */
+export function lengthOfTime(trans: TranslationBundle, seconds: number): string {
+  const total = Math.ceil(seconds / 60);
+  const [hours, minutes] = [Math.floor(total / 60), total % 60];
+  if (hours >= 48) {
+    const days = Math.floor(hours / 24);
+    return hours % 24 ? trans.__("%1 d %2 h", days, hours % 24) : trans.__("%1 d", days);
+  }
+  if (!hours) return trans.__("%1 min", minutes);
+  return minutes ? trans.__("%1 h %2 min", hours, minutes) : trans.__("%1 h", hours);
+}
+
+export function timeOfDay(at: number): string {
+  return new Date(at).toLocaleTimeString([], { timeStyle: "short" });
+}
+
+/** The time of day. It has the weekday unless that is today, and the date where a weekday could mislead. */
+export function dayAndTime(at: number): string {
+  const date = new Date(at);
+  if (date.toDateString() === new Date().toDateString()) return timeOfDay(at);
+  const isFar = at - Date.now() > 5 * DAY_MS;
+  const day = date.toLocaleDateString([], {
+    weekday: "short",
+    ...(isFar && { month: "short", day: "numeric" }),
+  });
+  return `${day} ${timeOfDay(at)}`;
 }
 
 /** Keeps the end, because that is where long names differ. */

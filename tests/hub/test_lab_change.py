@@ -1,4 +1,4 @@
-"""A day's changes of GPU, in JupyterLab under a real hub."""
+"""A day's changes of GPU and extensions, in JupyterLab under a real hub."""
 
 import re
 
@@ -18,6 +18,7 @@ c.KubeSpawner.args = [
 ]
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.http_timeout = 120
+c.GPUSpawner.gpu_config = {"limits": [{"max_duration": "4h", "default_duration": "2h"}]}
 gpu_spawner.configure(c)
 """
 SLOW = {"timeout": 180_000}
@@ -26,9 +27,15 @@ SLOW = {"timeout": 180_000}
 class Lab:
     def __init__(self, page):
         self.page, self.offers = page, page.locator(".jp-Gpu-offersStatus")
+        self.time_left = page.locator(".jp-Gpu-timeStatus")
 
     def click(self, name):
         self.offers.get_by_role("button", name=name).click(**SLOW)
+
+    def extend_for(self, hours):
+        dialog = self.page.locator(".jp-Dialog")
+        dialog.get_by_label("hours").fill(str(hours))
+        dialog.get_by_role("button", name="Extend").click()
 
     def run_in_terminal(self, command):
         script = """async command => {
@@ -71,9 +78,16 @@ def test_get_a_gpu_wait_for_another_and_give_it_back(hub, cluster, sandbox):
         assert user.pod["spec"]["nodeName"] == "t4"
         assert [(home / name).read_text() for name in ("a.txt", "b.txt", "c.txt")] == ["unsaved"] * 3
         second.expect(True, "c.txt")
+        expect(first.time_left).to_contain_text(re.compile(r"^(2 h|1 h 5\d min) left"))
+        first.time_left.get_by_role("button", name="Extend").click()
+        first.extend_for(5)
+        expect(page.locator(".jp-Dialog").get_by_role("alert")).to_contain_text("4 hours")
+        first.extend_for(3)
+        for lab in (first, second):
+            expect(lab.time_left).to_contain_text(re.compile(r"^(3 h|2 h 5\d min) left"))
         second.page.close()
 
-        assert user.change({"gpu_model": "A100", "gpu_wait": True}).status_code == 202
+        assert user.change({"gpu_model": "A100", "gpu_wait": True, "gpu_duration": "9m"}).status_code == 202
         focus = "window.dispatchEvent(new Event('focus'))"
         eventually(lambda: page.evaluate(focus) and "Number 1 in line" in first.offers.inner_text())
         cluster.api.delete(others)
@@ -81,6 +95,9 @@ def test_get_a_gpu_wait_for_another_and_give_it_back(hub, cluster, sandbox):
         assert user.pod["spec"]["nodeName"] == "t4"
         first.click("Take it")
         page.locator("#gpu-change-held").get_by_role("button", name="Restart with").click()
+        warning = page.locator(".Toastify__toast", has_text="Your time with this GPU is running out.")
+        warning.get_by_role("button", name="Extend").click(**SLOW)
+        expect(first.time_left).to_contain_text(re.compile(r"^(2 h|1 h 5\d min) left"))
         first.expect(True, "a.txt", "b.txt")
         assert user.pod["spec"]["nodeName"] == "a100"
 

@@ -8,15 +8,20 @@ from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+from gpu_spawner.config.fields import parse_duration
+
 TOKEN = "the-servers-own"
 OWNER = "some one"
 
 
 class Hub(ThreadingHTTPServer):
+    interval = 0.3
+
     def reset(self):
         self.stop_at, self.reason, self.is_failing = None, None, False
         self.has_routes, self.has_gpu, self.refusal = True, True, None
-        self.calls, self.pages = [], []
+        self.end_at, self.end_reason, self.max_duration = None, None, None
+        self.calls, self.pages, self.extensions = [], [], []
         self.tell("none")
 
     @property
@@ -31,10 +36,16 @@ class Hub(ThreadingHTTPServer):
     def warn(self, seconds=3000, reason=None):
         self.reason, self.stop_at = reason, time.monotonic() + seconds
 
-    def tell(self, state, place=None, message=None, what="1 H100 GPU"):
+    def end(self, seconds, reason="time_limit", max_duration=4 * 3600):
+        """Sets the server's end time. The last ten minutes have a warning."""
+        self.end_reason, self.max_duration, self.end_at = reason, max_duration, time.monotonic() + seconds
+        self.reason, self.stop_at = reason, self.end_at if seconds <= 600 else None
+
+    def tell(self, state, place=None, message=None, what="1 H100 GPU", start=None):
         until = (datetime.now(UTC) + timedelta(minutes=5)).isoformat() if state == "held" else None
         what = None if state == "none" else what
         self.change = {"state": state, "place": place, "held_until": until, "what": what, "message": message}
+        self.change["estimated_start"] = start and start.isoformat()
 
     def answer(self, call, body):
         if self.is_failing:
@@ -42,8 +53,15 @@ class Hub(ThreadingHTTPServer):
         if call == "POST activity":
             if body["keep"] and not self.reason:
                 self.stop_at = None
-            stop_in = self.stop_at and max(0, self.stop_at - time.monotonic())
-            return 200, {"interval": 0.3, "stop_in": stop_in, "reason": self.reason}
+            stop_in, ends_in = (at and max(0, at - time.monotonic()) for at in (self.stop_at, self.end_at))
+            answer = {"interval": self.interval, "stop_in": stop_in, "reason": self.reason}
+            if self.end_at:  # An older hub has none of these keys.
+                answer |= {
+                    "ends_in": ends_in,
+                    "end_reason": self.end_reason,
+                    "max_duration": self.max_duration,
+                }
+            return 200, answer
         self.calls.append(call)
         if not self.has_routes:
             return 404, None
@@ -52,7 +70,17 @@ class Hub(ThreadingHTTPServer):
             return 204, None
         if call == "POST release":
             return (409, {"message": self.refusal}) if self.refusal else (202, None)
+        if call == "POST extend":
+            return self._extend(body)
         return 200, {**self.change, "has_gpu": self.has_gpu}
+
+    def _extend(self, body):
+        self.extensions.append(body)
+        if self.refusal:
+            return 409, {"message": self.refusal}
+        asked = parse_duration(body.get("gpu_duration", "2h"))
+        self.end(seconds := max(asked, self.end_at - time.monotonic()))
+        return 200, {"ends_at": (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import time
+from datetime import UTC, datetime, timedelta
 
 import nbformat
 import pytest
 from tornado.httpclient import HTTPClientError
 
 import gpu_spawner
-from gpu_spawner.lab import change
+from gpu_spawner.lab import change, reporting
 from tests.lab.hub import OWNER, TOKEN, scripted_hub
 from tests.lab.identity import Visitors
 from tests.support.nvml import GIB, NO_SUCH_PID
@@ -63,7 +64,7 @@ async def soon(condition):
 async def call(server, method, route, **options):
     body = {"body": ""} if method == "POST" else {}
     try:
-        return (await server.fetch("gpu-spawner/api", route, method=method, **body, **options)).code
+        return (await server.fetch("gpu-spawner/api", route, method=method, **body | options)).code
     except HTTPClientError as error:
         return error.code, json.loads(error.response.body)["message"]
 
@@ -91,6 +92,7 @@ async def test_pages_hear_of_the_place_and_the_hold_and_that_is_no_activity(serv
         "message": None,
         "has_gpu": True,
         "held_seconds": None,
+        "start_seconds": None,
         "release": {"is_on": False, "problem": None},
     }
     hub.is_failing = True
@@ -130,7 +132,14 @@ async def test_a_message_is_cleared_without_ending_a_newer_wait(server, hub):
 async def test_a_guest_hears_nothing_and_can_do_nothing(server, hub, listen):
     hub.tell("waiting", place=1)
     assert await hear(await listen(headers=dict(GUEST))) is None
-    for asked in ("GET change", "DELETE change", "DELETE change/message", "POST release", "DELETE release"):
+    for asked in (
+        "GET change",
+        "DELETE change",
+        "DELETE change/message",
+        "POST extend",
+        "POST release",
+        "DELETE release",
+    ):
         status, message = await call(server, *asked.split(), headers=dict(GUEST))
         assert (status, message) == (403, "Only the owner of a server on a hub can do this.")
     assert hub.calls == []
@@ -144,6 +153,73 @@ async def test_nothing_is_offered_or_promised_that_the_hub_cannot_do(server, hub
     assert "cannot take a GPU back" in (await call(server, "POST", "release"))[1]
     hub.is_failing = True
     assert (await call(server, "POST", "release"))[0] == 502
+
+
+async def test_a_start_time_is_rounded_up_to_the_minute_and_dropped_once_past(server, hub):
+    minute = datetime.now(UTC).replace(second=0, microsecond=0)
+    for start, promised in ((601, 660), (600, 600)):
+        hub.tell("waiting", place=1, start=minute + timedelta(seconds=start))
+        before = time.time()
+        seconds = (await server.get("change"))["start_seconds"]
+        assert before - 0.1 <= minute.timestamp() + promised - seconds <= time.time() + 0.1
+    hub.tell("waiting", place=1, start=minute)
+    assert (await server.get("change"))["start_seconds"] is None
+
+
+async def test_every_page_hears_of_an_extension_at_once_and_a_refusal_keeps_its_words(server, hub, listen):
+    hub.end(300)
+    hub.interval = 3600
+    pages = [await listen("warning"), await listen("warning", headers=dict(GUEST))]
+    await call(server, "POST", "keep")
+    message = await hear(pages[0], lambda message: message["end"])
+    assert message["stop"]["reason"] == message["end"]["reason"] == "time_limit"
+
+    answer = await server.fetch("gpu-spawner/api/extend", method="POST", body='{"gpu_duration": "3h"}')
+    assert json.loads(answer.body)["seconds"] == pytest.approx(3 * 3600, abs=60)
+    for page in pages:
+        message = await hear(page, lambda message: message["end"] and not message["stop"])
+        assert message["end"] == {
+            "reason": "time_limit",
+            "seconds": pytest.approx(3 * 3600, abs=60),
+            "max_duration": 4 * 3600,
+        }
+
+    hub.refusal = "100% of them are booked. Up to 45 minutes would work."
+    assert await call(server, "POST", "extend") == (409, hub.refusal)
+    assert (await call(server, "POST", "extend", body="{"))[0] == 400
+    assert (await call(server, "POST", "extend", body=" " * 2000))[0] == 413
+    assert hub.extensions == [{"gpu_duration": "3h"}, {}]
+    hub.is_failing = True
+    told = "The hub did not answer: HTTP 503: Service Unavailable"
+    for route in ("extend", "keep", "release"):
+        assert await call(server, "POST", route) == (502, told)
+
+
+async def test_only_an_idle_warning_is_an_event_and_lapses_while_the_hub_is_down(
+    server, hub, listen, monkeypatch
+):
+    monkeypatch.setattr(reporting, "_FORGOTTEN_AFTER_REPORTS", 0)
+    events = []
+
+    async def note(logger, schema_id, data):
+        events.append(data["stop_in"])
+
+    async def after_an_outage():
+        hub.is_failing = False
+        await call(server, "POST", "keep")
+        hub.is_failing = True
+        await call(server, "POST", "keep")
+        return await hear(await listen("warning"))
+
+    server.app.event_logger.add_listener(schema_id=reporting.EVENT, listener=note)
+    hub.end(300)
+    message = await after_an_outage()
+    assert (message["stop"]["reason"], message["end"]["reason"], events) == ("time_limit", "time_limit", [])
+    hub.end(7200)
+    hub.warn(300, "idle")
+    message = await after_an_outage()
+    assert (message["stop"], message["end"]["reason"]) == (None, "time_limit")
+    assert (events[0], events[-1]) == (pytest.approx(300, abs=60), None)
 
 
 async def test_a_notebook_that_ends_with_release_runs_to_its_end_and_keeps_its_output(

@@ -34,6 +34,10 @@ def figure(parent, name):
     return parent.locator(f"[data-figure={name}]")
 
 
+def button(parent, name):
+    return parent.get_by_role("button", name=name, exact=True)
+
+
 def toast(tab, text):
     return tab.page.locator(".Toastify__toast").filter(has_text=text)
 
@@ -155,11 +159,10 @@ class Server:
 class Tab:
     """A page, with what it asked of our routes and what went wrong in its scripts."""
 
-    def __init__(self, browser, server, path="lab", fake_clock=False, beside=None):
+    def __init__(self, browser, server, path="lab", fake_clock=False, beside=None, **options):
         self._is_first = beside is None
-        context = (
-            beside.page.context if beside else new_context(browser, viewport={"width": 1280, "height": 900})
-        )
+        options = {"viewport": {"width": 1280, "height": 900}, **options}
+        context = beside.page.context if beside else new_context(browser, **options)
         self.page = page = context.new_page()
         self.errors, self.requests, self.streams = [], [], []
         page.on("pageerror", self._note_error)
@@ -179,6 +182,7 @@ class Tab:
         self.status = page.locator(".jp-Gpu-status")
         self.dialog = page.locator(".jp-Dialog")
         self.offers = page.locator(".jp-Gpu-offersStatus")
+        self.time_left = page.locator(".jp-Gpu-timeStatus")
         self.countdown = page.locator(".jp-Gpu-countdownStatus")
 
     def _note_error(self, error):

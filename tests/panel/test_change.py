@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.lab.hub import OWNER
 from tests.panel.documents import edit, finish_saving, write_notebook
-from tests.panel.jupyter import BASE_URL, Tab, toast
+from tests.panel.jupyter import BASE_URL, Tab, button, toast
 
 READY = re.compile(r"Your H100 is ready( · )?\d:\d\d left")
 
@@ -21,10 +21,6 @@ def tab(lab, hub):
     come_back(lab, lambda: lab.offers.all_inner_texts() == ["Change GPU\nGive back"])
     finish_saving(lab)
     lab.close_documents()
-
-
-def button(parent, name):
-    return parent.get_by_role("button", name=name, exact=True)
 
 
 def come_back(tab, until):
