@@ -21,6 +21,8 @@ def pytest_collection_modifyitems(items):
     slowness = Counter()
     for item in items:
         needs = markers.needs(item.nodeid, item.fixturenames, item.module)
+        if item.get_closest_marker("any_hub"):
+            needs.discard("hub")
         for name in needs:
             item.add_marker(name)
         slowness[item.path] = max(slowness[item.path], sum(SLOWNESS[name] for name in needs))

@@ -46,6 +46,7 @@ def restart(hub):
     hub.hub.start()
 
 
+@pytest.mark.any_hub
 def test_a_pass_has_its_files_arguments_and_50_mb_of_output_whole_though_connections_break(client):
     (client.folder / "data").write_bytes(data := hashlib.shake_128().digest(2_000_000))
     (client.folder / "job.sh").write_text(
@@ -66,6 +67,7 @@ def test_a_pass_has_its_files_arguments_and_50_mb_of_output_whole_though_connect
     assert [list(home.glob("gpu-run-*")) for home in client.homes] == [[]]
 
 
+@pytest.mark.any_hub
 def test_a_notebook_that_fails_comes_back_as_far_as_it_got(client):
     sources = ["print('half' + 'way')", "1 / 0", "print('never')"]
     stale = {"outputs": [{"output_type": "stream", "name": "stdout", "text": "old"}], "execution_count": 1}
