@@ -29,8 +29,10 @@ from gpu_spawner.hub.allowances import Allowances, Users
 from gpu_spawner.hub.drafts import FormDrafts, make_draft, site_drafts
 from gpu_spawner.hub.kept_places import KeptPlaces
 from gpu_spawner.hub.overrides import GpuOverrides
+from gpu_spawner.hub.runs import Runs
 from gpu_spawner.hub.strays import Strays
 from gpu_spawner.hub.switching import Switches
+from gpu_spawner.hub.time_limits import TimeLimits
 from gpu_spawner.hub.upstream import hub_url_for_pods
 from gpu_spawner.hub.users import running_pods, start_roster
 from gpu_spawner.idle.reports import Reports
@@ -63,6 +65,8 @@ class Runtime:
         self.stored_line = StoredLine(self.ledger.store, self.controller, self.ledger.first_read, log)
         self.kept_places = KeptPlaces(self.controller)
         self.switches = Switches(hub, self.controller, self.kept_places, log)
+        self.time_limits = TimeLimits(hub, self.controller, self.allowances, self.ledger, self.switches, log)
+        self.runs = Runs(hub, log)
         self.reports = Reports(self.config.idle)
         self.controller.listeners.append(self.reports.note)
         self.survey = Survey(self.controller, self.reports, lambda now: self.site_drafts.for_offers(now))
@@ -101,9 +105,8 @@ class Runtime:
         snapshot = self.controller.snapshot(key)
         if self.is_misconfigured or not snapshot.is_readable:
             return None
-        return find_offers(
-            snapshot, drafts.for_offers(snapshot, self.cluster.constraints), self.config, allowance
-        )
+        pods = drafts.for_offers(snapshot, self.cluster.constraints)
+        return find_offers(snapshot, pods, self.config, allowance, with_out_of_service=True)
 
 
 _runtimes: WeakKeyDictionary[asyncio.AbstractEventLoop, Runtime] = WeakKeyDictionary()

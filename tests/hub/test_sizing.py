@@ -72,9 +72,11 @@ def test_a_cordoned_model_is_listed_apart_and_its_waiters_are_told(hub, cluster)
     hub.catch_up()
     (user := hub.user()).wait(1, gpu_model="t4")
     cluster.api.patch(path_of(only), {"spec": {"unschedulable": True}})
-    user.hear("The only node with such GPUs is cordoned for maintenance.")
+    user.hear(why := "The only node with such GPUs is cordoned for maintenance.")
     answer = hub.api("GET", "/gpu/offers", user.token).json()
     assert answer["offers"] == []
+    (away,) = answer["out_of_service"]
+    assert (away["model"], away["waiting"], away["reason"]) == ("T4", 1, why)
     cluster.api.delete(job)
     cluster.api.patch(path_of(only), {"spec": {"unschedulable": False}})
     assert user.outcome() is None
