@@ -8,6 +8,8 @@ from gpu_spawner.admission.wording import exact_duration
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.cluster.lease import End, Lease
 
+NO_END = End(inf, "")
+"""As a claim's `end`, it lifts the one in its lease."""
 _LONGEST_TURNOVER = 120
 _TURNOVER = 1 / 20
 
@@ -53,6 +55,6 @@ def lease_under(allowance: Allowance, seconds: float) -> Lease:
 def end_of(claim: Claim, now: float) -> End | None:
     """The end that others can count on. Until the server is ready, it is as if that were now."""
     if claim.end or not (lease := claim.lease):
-        return claim.end
+        return None if claim.end == NO_END else claim.end
     own = End(now + lease.seconds, "time_limit") if lease.seconds else None
     return min(filter(None, (own, lease.latest_end)), default=None)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -19,7 +20,7 @@ from sqlalchemy import Text, cast
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.claim import Claim, Transition
 from gpu_spawner.claims.controller import Controller
-from gpu_spawner.claims.durations import end_of
+from gpu_spawner.claims.durations import NO_END, end_of
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.hub.allowances import Allowances
 from gpu_spawner.hub.switching import Switches
@@ -69,6 +70,8 @@ class TimeLimits:
         """By claim, when its user's hours or its account's budget run out."""
         self._spared_until: dict[str, float] = {}
         """By claim, how far an admin has extended it. Until then, hours and budgets do not stop it."""
+        self._otherwise: dict[str, End] = {}
+        """By claim, the end that a booking's has replaced."""
         self._stopped_at: dict[str, float] = {}
         self._stops: set[asyncio.Task[None]] = set()
         controller.listeners.append(self._forget)
@@ -91,8 +94,22 @@ class TimeLimits:
 
     def set_end(self, claim: Claim, end: End) -> None:
         """It replaces the end that the lease gave. The user is warned `warn_before` ahead of it."""
+        if end.reason == "booking":
+            self._otherwise[claim.id] = self.end_without_booking(claim)
         self._controller.set_end(claim.id, end)
         self._save(claim, end)
+
+    def end_without_booking(self, claim: Claim) -> End:
+        """The end that a server would have if no booking had cut it short."""
+        if claim.end and claim.end.reason != "booking":
+            return claim.end
+        if (lease := claim.lease) and lease.latest_end and lease.latest_end.reason == "booking":
+            lease = replace(lease, latest_end=None)
+        return (
+            self._otherwise.get(claim.id)
+            or end_of(replace(claim, lease=lease, end=None), time.time())
+            or NO_END
+        )
 
     def extend(self, claim: Claim, until: float, is_admins: bool) -> None:
         """It never shortens. Only an admin's extension outlasts the user's hours and the account's budget."""
@@ -104,21 +121,25 @@ class TimeLimits:
             self._save(claim, claim.end)
 
     def _load(self, saved: dict[str, Any]) -> None:
-        if saved.get("at"):
-            self._controller.set_end(saved["claim"], End(saved["at"], saved["reason"]))
+        if "at" in saved:
+            self._controller.set_end(saved["claim"], _from_json(saved))
+        if "otherwise" in saved:
+            self._otherwise[saved["claim"]] = _from_json(saved["otherwise"])
         if saved.get("spared_until"):
             self._spared_until[saved["claim"]] = saved["spared_until"]
 
     def _save(self, claim: Claim, end: End | None) -> None:
         if spawner := self._spawner_of(claim):
             spared = self._spared_until.get(claim.id)
-            spawner.gpu_end = {"claim": claim.id, **(end._asdict() if end else {}), "spared_until": spared}
+            spawner.gpu_end = {"claim": claim.id, **(_to_json(end) if end else {}), "spared_until": spared}
+            if end and end.reason == "booking" and claim.id in self._otherwise:
+                spawner.gpu_end["otherwise"] = _to_json(self._otherwise[claim.id])
             spawner.orm_spawner.state = {**(spawner.orm_spawner.state or {}), STATE_KEY: spawner.gpu_end}
             self._hub.db.commit()
 
     def _forget(self, transition: Transition) -> None:
         if transition.after.state == "ended":
-            for by_claim in (self._use_ends, self._spared_until, self._stopped_at):
+            for by_claim in (self._use_ends, self._spared_until, self._otherwise, self._stopped_at):
                 by_claim.pop(transition.after.id, None)
 
     def _spawner_of(self, claim: Claim) -> Any:
@@ -194,3 +215,11 @@ class TimeLimits:
                 await handler.stop_single_user(spawner.user, spawner.name)
         except Exception:
             self._log.exception("gpu-spawner cannot stop %s, and will try again.", log_name(spawner))
+
+
+def _to_json(end: End) -> dict[str, Any]:
+    return {"at": None if end == NO_END else end.at, "reason": end.reason}
+
+
+def _from_json(saved: dict[str, Any]) -> End:
+    return End(saved["at"], saved["reason"]) if saved["at"] else NO_END
