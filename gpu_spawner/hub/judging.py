@@ -96,9 +96,17 @@ def _unknown(what: str) -> Refusal:
 
 async def _claim(launch: Launch, request: Request, rehearsals: Rehearsals) -> Claim:
     is_change = launch.is_background_wait(request)
-    # A loop, because a model with overrides of its own may turn up during the wait. The claim keeps its turn.
+
+    def has_other_overrides() -> bool:
+        return (config.pod, config.models) != (launch.cluster.config.pod, launch.cluster.config.models)
+
+    # A loop, because the overrides may change during the wait, or a model with overrides of its own may turn
+    # up. The claim keeps its turn.
     while True:
-        claim = await launch.claim_gpus(await rehearsals.ask(request), request.count, is_change=is_change)
+        config, ask = launch.cluster.config, await rehearsals.ask(request)
+        claim = await launch.claim_gpus(ask, request.count, True, is_change, has_other_overrides)
+        if claim.state in ("waiting", "held") and not is_change:
+            continue
         if refusal := claim.refusal:
             if not claim.has_waited and refusal.reason != "line_full":
                 refusal = await name_better_profile(launch.spawner, request, refusal)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, NoReturn
@@ -90,11 +90,16 @@ class Launch:
         return self.granted if self.granted and not self.granted.grant.is_sites_own else None
 
     async def claim_gpus(
-        self, ask: Ask, gpus: int, may_linger: bool = True, is_change: bool = False
+        self,
+        ask: Ask,
+        gpus: int,
+        may_linger: bool = True,
+        is_change: bool = False,
+        is_outdated: Callable[[], bool] = lambda: False,
     ) -> Claim:
         """Returns the claim once it has been granted or has ended, after a wait in line if need be.
 
-        With `is_change`, a claim that has to wait is returned at once.
+        With `is_change`, a claim that has to wait is returned at once. So is one whose ask `is_outdated`.
         """
         await self.controller.settle(ask, self.spawner.server_key)
         now, spawner = time.time(), self.spawner
@@ -116,7 +121,7 @@ class Launch:
             spawn.add_done_callback(self._note_end_of_spawn)
         assert self.claim
         with self.waiting():
-            while self.claim.state in ("waiting", "held") and not is_change:
+            while self.claim.state in ("waiting", "held") and not is_change and not is_outdated():
                 self.tell_place()
                 await self.next_change()
         return self.claim
