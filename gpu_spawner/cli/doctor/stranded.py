@@ -60,17 +60,24 @@ def stranded_gpus(survey: Survey) -> Iterator[Finding]:
                 stranded[supply.gpu, name].append((machine, count))
     for (gpu, name), found in stranded.items():
         what = gpus(sum(count for _, count in found), f"free {kind_name(gpu)}")
-        greedy = tuple(pod.title for each, _ in found for pod in each.pods if each.takes_too_much(pod, name))
+        greedy = [pod for each, _ in found for pod in each.pods if each.takes_too_much(pod, name)]
         yield Finding(
             "warning",
             f"{what} cannot be used, for lack of {_WORDS[name]} on the node{'s' * (len(found) > 1)}.",
-            f"With {fixes[gpu.model]} in gpu_config, all the GPUs can be used at once. That is only a floor, "
-            "so take larger guarantees out of `override` and the profiles too."
-            + " The pods above hold more than their GPUs' share."
-            * bool(greedy),
+            _fix({pod.may_use_gpu(survey.config.resources) for pod in greedy}, fixes[gpu.model]),
             tuple(machine.node.name for machine, _ in found),
-            greedy,
+            tuple(pod.title for pod in greedy),
         )
+
+
+def _fix(use_gpus: set[bool], suggestion: str) -> str:
+    """`use_gpus` says, of the pods that hold more than their share, whether they have GPUs."""
+    moving = "Keep pods that use no GPU off GPU nodes."
+    sizing = (
+        f"Size servers to their GPUs with {suggestion} in gpu_config. That is only a floor, so take larger "
+        "guarantees out of `override` and the profiles too."
+    )
+    return moving if use_gpus == {False} else f"{sizing} {moving}" if False in use_gpus else sizing
 
 
 def _machines(survey: Survey) -> list[_Machine]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from gpu_spawner.cli.gpu_options import gpu_options
 from gpu_spawner.cli.inject.kinds import Workload, find_uneditable, find_workloads
 from gpu_spawner.cli.inject.output import normalized, rewritten
 from gpu_spawner.cli.inject.placement import give_gpu, give_no_gpu
@@ -28,11 +29,7 @@ from gpu_spawner.k8s.tree import unshared
 
 @click.command()
 @click.argument("file")
-@click.option("--model", metavar="MODEL", help="Matched as gpu_model is, such as A100.")
-@click.option("--count", metavar="N", help="GPUs for each pod; 1 if left out. 0 takes them away.")
-@click.option("--mode", metavar="MODE", help="exclusive, shared or mig.")
-@click.option("--mig-profile", metavar="PROFILE", help="Such as 2g.10gb.")
-@click.option("--min-memory-gb", metavar="N", help="The smallest GPU that has this much.")
+@gpu_options("GPUs for each pod; 1 if left out. 0 takes them away.")
 @click.option("--reservation", "reserved", metavar="NAME", help="Run on this reservation's nodes alone.")
 @click.option(
     "--container",

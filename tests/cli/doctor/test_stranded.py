@@ -60,6 +60,7 @@ def test_other_workloads_strand_gpus_too():
     (finding,) = stranded([a100("a"), a100("b")], jobs, {"memory": "60G"})
     assert finding.message == "6 free A100-SXM4-40GB GPUs cannot be used, for lack of memory on the nodes."
     assert finding.pods == ("hub/job-a", "hub/job-b")
+    assert finding.fix == "Keep pods that use no GPU off GPU nodes."
     (finding,) = stranded([a100()], [pod("job", "a100", {"cpu": "31500m"})])
     assert finding.message.startswith("4 free A100-SXM4-40GB GPUs cannot be used, for lack of CPU")
 
