@@ -13,7 +13,7 @@ from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import Snapshot
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus import hardware
-from gpu_spawner.gpus.discovery import MODES
+from gpu_spawner.gpus.discovery import MODES, Gpu
 from gpu_spawner.idle.rules import Watch
 from gpu_spawner.usage.rules import holding_of
 
@@ -100,6 +100,10 @@ def kind_of(server: Server, node: Node | None, config: GpuConfig) -> Kind:
     return Kind(holding.model, holding.mode, holding.mig_profile or "")
 
 
+def kind_of_gpu(gpu: Gpu) -> Kind:
+    return Kind(gpu.model, gpu.mode, gpu.mig_profile or "")
+
+
 def _attention(holder: Holder) -> tuple[object, ...]:
     server, since = holder.server, holder.watch and holder.watch.idle_since
     return since is None, since or 0, not server.node, holder.state == "busy", server.user, server.name
@@ -108,10 +112,7 @@ def _attention(holder: Holder) -> tuple[object, ...]:
 def _stocks(
     candidates: Sequence[Candidate], snapshot: Snapshot, config: GpuConfig, holders: Sequence[Holder] | None
 ) -> list[Stock]:
-    kinds = {
-        candidate.key: Kind(candidate.gpu.model, candidate.gpu.mode, candidate.gpu.mig_profile or "")
-        for candidate in candidates
-    }
+    kinds = {candidate.key: kind_of_gpu(candidate.gpu) for candidate in candidates}
     tallies: defaultdict[Kind, Counter[str]] = defaultdict(Counter)
     aliased = {
         (candidate.node.name, candidate.supply.alias): candidate.key

@@ -18,6 +18,7 @@ from gpu_spawner.admin.charts import axis, stack
 from gpu_spawner.admin.history import DEFAULT_PERIOD, named_periods, period_of, read_history
 from gpu_spawner.admin.overview import Holder, Overview, is_waiter, kind_of, make_overview
 from gpu_spawner.admin.parts import templates_of
+from gpu_spawner.admin.timing import Bookings, TimeLimits, Timing
 from gpu_spawner.admission.candidates import Drafts
 from gpu_spawner.admission.limits import money
 from gpu_spawner.admission.verdicts import Refusal
@@ -82,6 +83,12 @@ class Runtime(Protocol):
     strays: Strays
     survey: Survey
 
+    @property
+    def bookings(self) -> Bookings: ...
+
+    @property
+    def time_limits(self) -> TimeLimits: ...
+
     async def first_list(self) -> None: ...
 
 
@@ -121,8 +128,10 @@ class _AdminBase(RuntimeHandler[Runtime]):
         users = {user.name: user for user in self.users.values()}  # those with a server are always loaded
         found.sort(key=lambda each: not self._is_stray(each.server, users.get(each.server.user)))
         line = list(filter(is_waiter, self.runtime.controller.line()))
+        zone = self.get_argument("tz", "")
         return self.render_part(
             "admin_now.html",
+            timing=Timing(self.runtime.bookings, self.runtime.time_limits, overview, zone, self.has_scope),
             overview=overview,
             wanted=wanted,
             period=self.period,

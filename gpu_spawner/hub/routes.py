@@ -13,7 +13,7 @@ from gpu_spawner.admin import routes as admin
 from gpu_spawner.admission.limits import unlimited
 from gpu_spawner.admission.offers import offers_to_json
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
-from gpu_spawner.hub import change_routes, my_gpus, page_routes, run_routes, verdict
+from gpu_spawner.hub import booking_routes, change_routes, my_gpus, page_routes, run_routes, verdict
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
 from gpu_spawner.hub.home import HOME_ROUTE
 from gpu_spawner.hub.kept_places import CANCEL_ROUTE, CHANGE_ROUTE, HUB_RUN, RESUME_ROUTE
@@ -130,7 +130,7 @@ ROUTES: list[tuple[Any, ...]] = [
     (HOME_ROUTE, page_routes.HomeHandler, _WITH_RUNTIME),
     *(
         (path, handler, _WITH_RUNTIME)
-        for path, handler in (*my_gpus.ROUTES, *verdict.ROUTES, *run_routes.ROUTES)
+        for path, handler in (*my_gpus.ROUTES, *verdict.ROUTES, *run_routes.ROUTES, *booking_routes.ROUTES)
     ),
     ("/api/gpu/usage", UsageHandler, _WITH_RUNTIME),
     (f"{admin.STOP_ROUTE}([^/]+)", admin.StopHandler, _WITH_RUNTIME),

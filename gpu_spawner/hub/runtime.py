@@ -26,6 +26,7 @@ from gpu_spawner.claims.store import StoredLine
 from gpu_spawner.config.schema import ConfigError, GpuConfig, Place, nearest
 from gpu_spawner.files import load_config
 from gpu_spawner.hub.allowances import Allowances, Users
+from gpu_spawner.hub.bookings import Bookings
 from gpu_spawner.hub.drafts import FormDrafts, make_draft, site_drafts
 from gpu_spawner.hub.kept_places import KeptPlaces
 from gpu_spawner.hub.overrides import GpuOverrides
@@ -67,6 +68,9 @@ class Runtime:
         self.switches = Switches(hub, self.controller, self.kept_places, log)
         self.time_limits = TimeLimits(hub, self.controller, self.allowances, self.ledger, self.switches, log)
         self.runs = Runs(hub, log)
+        self.bookings = Bookings(
+            db, self.controller, self.time_limits, lambda now: self.site_drafts.for_offers(now), log
+        )
         self.reports = Reports(self.config.idle)
         self.controller.listeners.append(self.reports.note)
         self.survey = Survey(self.controller, self.reports, lambda now: self.site_drafts.for_offers(now))

@@ -74,6 +74,11 @@ EXPECTED = {
     ("GET", "/api/gpu/me"): (403, 200, 200, 200),
     ("GET", "/api/gpu/usage"): (403, 200, 200, 200),
     ("DELETE", "/api/gpu/servers/([^/]+)"): (403, 409, 409, 409),  # of a pod that has gone
+    ("GET", "/api/gpu/bookings"): (403, 200, 200, 200),  # those of the caller's groups
+    ("POST", "/api/gpu/bookings"): (403, 403, 403, 400),  # with no booking in the body
+    ("GET", "/api/gpu/bookings/([^/]+)"): (403, 403, 403, 404),
+    ("DELETE", "/api/gpu/bookings/([^/]+)"): (403, 403, 403, 404),
+    ("POST", "/api/gpu/bookings/([^/]+)/make-way"): (403, 403, 403, 404),
     ("GET", "/gpu/admin"): (LOGIN, 403, 403, 200),
     ("GET", "/gpu/admin/now"): (403, 403, 403, 200),
     ("GET", "/gpu/admin/static/(.*)"): (200, 200, 200, 200),
