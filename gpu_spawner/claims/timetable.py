@@ -42,7 +42,7 @@ class Timetable:
         self._changes: dict[str, dict[float, dict[str, int]]] = {}
         """By node and time, how much of each resource comes free."""
         self._uncounted: dict[str, list[Slot]] = {}
-        """Most nodes of a large cluster are never looked at, so their slots are counted only once they are."""
+        """Most nodes of a large cluster are never looked at. Their slots are counted only if they are."""
         self._taken: dict[str, set[Hashable]] = {}
         self._openings: dict[str, dict[int, tuple[Demand, list[_Opening]]]] = {}
         self._bounds: dict[Places, dict[str, float]] = {}

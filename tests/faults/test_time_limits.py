@@ -12,9 +12,10 @@ from tests.support.pods import env
 
 CONFIG = f"""
 c.JupyterHub.cleanup_servers = False
+own = {{"extra_resource_limits": {{"{GPU}": "1"}}}}
 c.KubeSpawner.profile_list = [
     {{"slug": "plain", "display_name": "Plain", "default": True}},
-    {{"slug": "own", "display_name": "Own", "kubespawner_override": {{"extra_resource_limits": {{"{GPU}": "1"}}}}}},
+    {{"slug": "own", "display_name": "Own", "kubespawner_override": own}},
 ]
 c.GPUSpawner.gpu_config = {{
     "warn_before": "20m",
