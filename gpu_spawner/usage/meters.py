@@ -89,10 +89,11 @@ def end_of_use(
     ends: dict[str, float | None] = {}
     now, not_before = meters.now, lease.booked_until or 0
     allowance = next(iter(allowance.choices(lease.account)), allowance)
-    if lease.gpu_hours_per_week is not None and allowance.gpu_hours_per_week is not None:
+    payer = allowance.payer_for("gpu_hours_per_week")
+    is_anothers = payer and lease.account not in (None, payer)  # The user has left the server's account.
+    if lease.gpu_hours_per_week is not None and allowance.gpu_hours_per_week is not None and not is_anothers:
         weekly = max(lease.gpu_hours_per_week, allowance.gpu_hours_per_week)
-        meter = meters.hours(claim.user, allowance.payer_for("gpu_hours_per_week"))
-        ends["hours"] = meter.runs_out(weekly, now, next_week, not_before)
+        ends["hours"] = meters.hours(claim.user, payer).runs_out(weekly, now, next_week, not_before)
     if lease.account and lease.budget_per_month is not None and meters.is_charged(claim):
         account = config.accounts.get(lease.account)
         if account and account.budget_per_month is not None:

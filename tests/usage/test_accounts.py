@@ -175,6 +175,13 @@ def test_a_limit_ends_a_server_only_if_it_started_with_one_and_there_still_is_on
         assert end_of_use(claim, lease, allowance, CONFIG, Meters(records, at(now))) == expected
 
 
+def test_the_server_of_an_account_that_its_user_has_left_is_not_ended_by_anothers_hours():
+    meters = Meters([record("ada", 0, 0, account="cs101", is_open=True)], at(9))
+    claim, allowance = Claim("other", "ada", "", 2, "running"), allowance_of("ada", ["cs101"], CONFIG)
+    assert end_of_use(claim, Lease(account="vision", gpu_hours_per_week=1), allowance, CONFIG, meters) is None
+    assert end_of_use(claim, Lease(gpu_hours_per_week=1), allowance, CONFIG, meters) == End(at(9), "hours")
+
+
 def test_a_price_comes_from_the_last_entry_that_has_one():
     models = {"A100": {"price_per_hour": 2}, "A100 80GB": {"price_per_hour": 0}, "SXM4": {}}
     known = ["A100-SXM4-40GB", "A100-SXM4-80GB", "T4"]
