@@ -11,9 +11,10 @@ from gpu_spawner.admission.wording import listing
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.store import LedgerError
 from gpu_spawner.usage.ledger import Ledger
+from gpu_spawner.usage.period import month_start
 from gpu_spawner.usage.queries import Store
 from gpu_spawner.usage.reports import Hours, Row, Summary, total_of, totals_by
-from gpu_spawner.usage.rules import DAY, HOUR, WEEK, month_start, week_start
+from gpu_spawner.usage.rules import DAY, HOUR, WEEK, week_start
 
 PATIENCE_SECONDS = 5
 """The longest that the rest of the page waits for the charts."""

@@ -1,35 +1,29 @@
 """`gpu-spawner usage`."""
 
 import json
-import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 import click
 
 from gpu_spawner.admission.limits import money
 from gpu_spawner.admission.wording import printable
+from gpu_spawner.cli.hub_address import TOKEN_VARIABLE, api_token, api_url, hub_option
 from gpu_spawner.cli.options import plain_errors, print_table
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.usage.period import read_period
 from gpu_spawner.usage.reports import KEYS, Row, to_csv, total_of, totals_by, totals_of
 
-_TOKEN = "JUPYTERHUB_API_TOKEN"
 _HUB_SECONDS = 60
 
 
 @click.command()
-@click.option(
-    "--hub",
-    metavar="URL",
-    help=f"Ask this hub, with the token in ${_TOKEN}. Left out in a user's server: its own hub.",
-)
+@hub_option
 @click.option("--ledger", metavar="FILE|URL", help="Read this ledger, and not through a hub.")
 @click.option("--by", type=click.Choice(list(KEYS), case_sensitive=False), default="user", show_default=True)
 @click.option("--since", metavar="TIME", help="A date (2026-03-01), a time, or how long ago (7d). In UTC.")
@@ -57,7 +51,7 @@ def usage(
         if ledger:
             rows = _read_ledger(ledger, by, *period)
             report: dict[str, Any] = {"usage": rows, **totals_of(by, rows)}
-        elif api := (hub and _api_of(hub)) or os.environ.get("JUPYTERHUB_API_URL"):
+        elif api := _api_of(hub):
             report = _ask_hub(api, {"by": by, "since": since or "", "until": until or ""})
         else:
             raise click.UsageError("Give the hub's address with --hub, or its ledger with --ledger.")
@@ -81,22 +75,17 @@ def _read_ledger(location: str, by: str, since: float, until: float) -> list[Row
     return Store(location, is_owner=False).usage(by, since, until)
 
 
-def _api_of(hub: str) -> str:
-    """Returns the hub's API URL, given the address of any of the hub's own pages."""
+def _api_of(hub: str | None) -> str | None:
     try:
-        parts = urlsplit(hub.strip())
-    except ValueError:
-        parts = urlsplit("")
-    if parts.scheme not in ("http", "https") or not parts.netloc:
-        raise InputError("--hub must be an address such as https://jupyter.example.org")
-    base = re.sub(r"/hub(/(?!hub(/|$)).*)?$", "", parts.path).rstrip("/")
-    return f"{parts.scheme}://{parts.netloc}{base}/hub/api"
+        return api_url(hub)
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _ask_hub(api: str, query: dict[str, str]) -> dict[str, Any]:
-    if not re.fullmatch(r"[!-~]+", token := os.environ.get(_TOKEN, "").strip()):
-        raise InputError(f"Put a token in ${_TOKEN}. The hub's Token page makes one.")
-    url = f"{api.rstrip('/')}/gpu/usage"
+    if not (token := api_token()):
+        raise InputError(f"Put a token in ${TOKEN_VARIABLE}. The hub's Token page makes one.")
+    url = f"{api}/gpu/usage"
     try:
         request = Request(f"{url}?{urlencode(query)}")
         # The token must not follow a redirect, which could lead to a login proxy's host.
@@ -117,7 +106,7 @@ def _reason(error: HTTPError) -> str:
     if error.code == 404:
         return "check the address, and that the hub's configuration calls gpu_spawner.configure(c)."
     message = printable(str(_object_in(error.read()).get("message") or error.reason))
-    return f"{message} Check the token in ${_TOKEN}." if error.code == 403 else message
+    return f"{message} Check the token in ${TOKEN_VARIABLE}." if error.code == 403 else message
 
 
 def _object_in(body: bytes) -> dict[str, Any]:

@@ -22,9 +22,9 @@ from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.hub.runtime import Runtime
 from gpu_spawner.hub.times import iso, time_tag
 from gpu_spawner.store import LedgerError
+from gpu_spawner.usage.period import month_start, next_month, next_week
 from gpu_spawner.usage.recorder import placed_at
 from gpu_spawner.usage.reports import Row, total_of
-from gpu_spawner.usage.rules import month_start, next_month, next_week
 
 _TEMPLATES = templates_of("gpu_spawner.hub")
 

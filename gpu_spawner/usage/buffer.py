@@ -7,7 +7,8 @@ from itertools import chain
 from operator import add
 
 from gpu_spawner.usage.meters import Meters
-from gpu_spawner.usage.rules import Record, month_start, week_start
+from gpu_spawner.usage.period import month_start
+from gpu_spawner.usage.rules import Record, week_start
 
 MOST_UNWRITTEN = 20_000
 

@@ -9,7 +9,8 @@ from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.cluster.lease import End, Lease
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.usage.rules import HOUR, Record, month_start, next_month, next_week, week_start
+from gpu_spawner.usage.period import month_start, next_month, next_week
+from gpu_spawner.usage.rules import HOUR, Record, week_start
 
 _PERIODS_AHEAD = 3
 """The present month, and the next two. One of those has 31 days, so what lasts them lasts any month."""

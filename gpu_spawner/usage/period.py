@@ -1,13 +1,25 @@
-"""Parses the `since` and `until` options of the usage route and command, and names a period."""
+"""The periods of limits and reports: the calendar's, and those that `since` and `until` name."""
 
 import re
 import time
 from datetime import UTC, datetime
 
 from gpu_spawner.k8s.documents import InputError
-from gpu_spawner.usage.rules import DAY, HOUR, WEEK
+from gpu_spawner.usage.rules import DAY, HOUR, WEEK, week_start
 
 _SECONDS = {"w": WEEK, "d": DAY, "h": HOUR, "m": 60, "s": 1}
+
+
+def next_week(now: float) -> float:
+    return week_start(now) + WEEK
+
+
+def month_start(now: float) -> float:
+    return datetime.fromtimestamp(now // DAY * DAY, UTC).replace(day=1).timestamp()
+
+
+def next_month(now: float) -> float:
+    return month_start(month_start(now) + 31 * DAY)
 
 
 def read_period(since: str | None, until: str | None, now: float) -> tuple[float, float]:

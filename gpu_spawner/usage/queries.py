@@ -11,8 +11,9 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from gpu_spawner.store.database import Database
 from gpu_spawner.store.schema import records, version_of
 from gpu_spawner.usage import sums
+from gpu_spawner.usage.period import month_start
 from gpu_spawner.usage.reports import Hours, Row, Summary
-from gpu_spawner.usage.rules import Holding, Record, month_start, week_start
+from gpu_spawner.usage.rules import Holding, Record, week_start
 
 _IS_OPEN = records.c.is_open == true()  # SQLite uses the index only if the column is compared explicitly.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.pods import Demand
@@ -62,18 +61,6 @@ class Record:
 def week_start(now: float) -> float:
     """Returns the start of the week, which is Monday at 00:00 UTC."""
     return (now - _FIRST_MONDAY) // WEEK * WEEK + _FIRST_MONDAY
-
-
-def next_week(now: float) -> float:
-    return week_start(now) + WEEK
-
-
-def month_start(now: float) -> float:
-    return datetime.fromtimestamp(now // DAY * DAY, UTC).replace(day=1).timestamp()
-
-
-def next_month(now: float) -> float:
-    return month_start(month_start(now) + 31 * DAY)
 
 
 def price_of(model: str, all_models: Collection[str], config: GpuConfig) -> float | None:

@@ -13,8 +13,9 @@ from playwright.sync_api import expect
 
 from gpu_spawner.sandbox.objects import node
 from gpu_spawner.store.location import FILE_NAME
+from gpu_spawner.usage.period import month_start
 from gpu_spawner.usage.queries import Store
-from gpu_spawner.usage.rules import HOUR, Holding, Record, month_start
+from gpu_spawner.usage.rules import HOUR, Holding, Record
 from tests.support.browser import chromium, log_in
 from tests.support.cluster import eventually
 from tests.support.nodes import a100, t4, v100

@@ -12,7 +12,8 @@ from gpu_spawner.cluster.lease import End, Lease
 from gpu_spawner.config.schema import parse_config
 from gpu_spawner.usage.buffer import Buffer
 from gpu_spawner.usage.meters import Meter, Meters, end_of_use
-from gpu_spawner.usage.rules import DAY, month_start, next_month, next_week, price_of
+from gpu_spawner.usage.period import month_start, next_month, next_week
+from gpu_spawner.usage.rules import DAY, price_of
 from tests.support.records import SHARED_T4, at, record
 
 CONFIG = parse_config(
