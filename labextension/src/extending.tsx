@@ -111,10 +111,8 @@ function Choice({ shared, refusal, seconds, onChange }: ChoiceProps): React.JSX.
           {refusal}
         </p>
       )}
-      <p>
-        {trans.__("For how long do you need it, from now?")}
-        {most ? ` ${trans.__("You can ask for up to %1.", lengthOfTime(trans, most))}` : null}
-      </p>
+      <p>{trans.__("For how long do you need it, from now?")}</p>
+      {most ? <p>{trans.__("You can ask for up to %1.", lengthOfTime(trans, most))}</p> : null}
       <div>
         {field("hours", trans.__("hours"))}
         {field("minutes", trans.__("minutes"))}
