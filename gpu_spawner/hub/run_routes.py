@@ -121,14 +121,17 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
     async def put(self, run_id: str) -> None:
         """Starts the run's server, unless it is active. So a client that got no answer can ask again."""
         user, body = self.check_scopes(), object_in_body(self)
-        if body.keys() - {"options", "command", "detach"}:
-            raise HTTPError(400, "The body has only the keys options, command and detach.")
+        if body.keys() - {"options", "command", "detach", "for_files"}:
+            raise HTTPError(400, "The body has only the keys options, command, detach and for_files.")
         if found := _find(user, run_id):
             server, run = found
-            if run.is_detached:
-                run = replace(run.ended("stopped", _LOST), options=_without_gpu(run.options))
+            if run.is_detached or body.get("for_files"):
+                run = run.ended("stopped", _LOST)
+                run = replace(run, is_detached=True, options=_without_gpu(run.options))
             else:
                 run = replace(run, ended_at=None, reason=None, message=None)
+        elif body.get("for_files"):
+            raise HTTPError(404, f"You have no run {run_id}.")
         else:
             server = f"run-{run_id}" if self.allow_named_servers else ""
             options, command = body.get("options", {}), body.get("command", "")

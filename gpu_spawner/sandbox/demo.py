@@ -29,6 +29,8 @@ c.JupyterHub.template_vars = {
     "announcement_gpu_usage": "Demo: this history is made up, with the users made-up-1 to made-up-8. "
     "Servers that you start are added to it.",
 }
+c.KubeSpawner.volumes = [{"name": "home", "nfs": {"server": "simulated", "path": "/"}}]
+c.KubeSpawner.volume_mounts = [{"name": "home", "mountPath": str(pathlib.Path("../homes").resolve())}]
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.http_timeout = 120
 c.KubeSpawner.delete_grace_period = 5

@@ -144,6 +144,16 @@ def test_a_detached_run_stops_itself_and_is_fetched_without_a_gpu(client, hub, t
     client.expect_nothing_left(records=1)
 
 
+@pytest.mark.any_hub
+def test_a_run_that_is_cut_short_fails_with_the_cause_and_still_brings_back_its_results(client, hub):
+    script = "echo half > model; echo begun; sleep 1000"
+    run = client.begin("run", "--profile", "kept", "--output", "model", "sh", "-c", script).hear("begun")
+    hub.api("POST", "/gpu/release", params={"user": client.user.name, "server": client.runs[0]["server"]})
+    assert "failed (released): The run's server was stopped on" in run.finish(125).err.splitlines()[-1]
+    assert (run.out, (client.folder / "model").read_text()) == (b"begun\n", "half\n")
+    client.expect_nothing_left()
+
+
 def test_a_token_that_lacks_a_scope_is_told_which_and_where_to_make_one(client, hub):
     token = hub.api("POST", f"/users/{client.user.name}/tokens", json={"scopes": ["servers!user"]}).json()
     client.environment["JUPYTERHUB_API_TOKEN"] = token["token"]

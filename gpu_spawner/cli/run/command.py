@@ -15,9 +15,13 @@ from gpu_spawner.cli.gpu_options import gpu_options
 from gpu_spawner.cli.hub_address import hub_option
 from gpu_spawner.cli.run import files
 from gpu_spawner.cli.run.failures import RunFailure, ending_by_signal, tell, with_flags
-from gpu_spawner.cli.run.holding import LOG, Hold, bring_back, copy_output, report_seconds
+from gpu_spawner.cli.run.holding import LOG, Hold, bring_back, collect, copy_output, report_seconds, visit
 from gpu_spawner.cli.run.hub import Hub, Json, patiently
 from gpu_spawner.cli.run.remote.supervisor import OWN_FAILURE
+from gpu_spawner.cli.run.server import RunFolder
+
+# Someone wants the server gone, so it is not started again for its files.
+_STOPS_ON_PURPOSE = ("admin", "cancelled", "service", "stopped")
 
 
 class _Command(click.Command):
@@ -88,13 +92,37 @@ def run(
                     raise
             if detach:
                 hold.is_left_running = True
-                tell(f"The run goes on by itself. Later: gpu-spawner runs fetch {run_id}")
+                tell(f"The run goes on by itself. Later: {the_hub.runs_command} fetch {run_id}")
                 click.echo(run_id)
                 return
-            ending = copy_output(folder)
-            assert ending
-            bring_back(folder, ending | {"sent_at": job["sent_at"]}, job["outputs"], run_id)
-    sys.exit(ending["status"])
+            status = _follow(the_hub, hold, folder, job)
+    sys.exit(status)
+
+
+def _follow(hub: Hub, hold: Hold, folder: RunFolder, job: Json) -> int:
+    has_volume = any(hold.run["mounts"].values())
+    try:
+        ending = copy_output(folder)
+        assert ending
+        bring_back(folder, ending, job["outputs"], hold.id)
+        return int(ending["status"])
+    except RunFailure as error:
+        is_cut_short = hold.run["server_state"] == "stopped" and error.reason not in _STOPS_ON_PURPOSE
+        if is_cut_short and has_volume and job["outputs"]:
+            hold.is_left_running = True
+            _salvage(hub, hold.run, folder)
+        raise
+
+
+def _salvage(hub: Hub, run: Json, folder: RunFolder) -> None:
+    """The checkpoints of a run that has met its time limit must not go with its volume."""
+    try:
+        with visit(hub, run) as (hold, again):
+            again.frames_read = folder.frames_read
+            collect(again, hold.id)
+            hold.keep = False
+    except RunFailure as error:
+        tell(f"{error.message} To try again: {hub.runs_command} fetch {run['id']}")
 
 
 def spawn_options(flags: dict[str, str | bool | None], profile: str | None, will_wait: bool) -> Json:

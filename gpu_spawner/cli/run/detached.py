@@ -1,10 +1,8 @@
 """`gpu-spawner runs`."""
 
 import json
-import secrets
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 
 import click
@@ -12,10 +10,9 @@ import click
 from gpu_spawner.cli.hub_address import hub_option
 from gpu_spawner.cli.options import print_table
 from gpu_spawner.cli.run.failures import RunFailure, ending_by_signal, tell
-from gpu_spawner.cli.run.holding import Hold, bring_back, copy_output
+from gpu_spawner.cli.run.holding import collect, copy_output, visit
 from gpu_spawner.cli.run.hub import Hub, Json
 from gpu_spawner.cli.run.remote.supervisor import OWN_FAILURE
-from gpu_spawner.cli.run.server import RunFolder
 
 _LISTED = ("id", "command", "detached", "began_at", "ended_at", "status", "reason", "message", "server")
 _run_argument = click.argument("run_id", metavar="ID")
@@ -59,19 +56,6 @@ def _find(address: str | None, run_id: str, needs_files: bool = False) -> tuple[
     return hub, run
 
 
-@contextmanager
-def _visit(hub: Hub, run: Json) -> Iterator[tuple[Hold, RunFolder]]:
-    """The files are on the server's volume, so a server that has stopped starts again, without a GPU."""
-    if run["server_state"] == "stopping":
-        hub.end(run["id"], keep=True)
-    hold = Hold(hub, run["id"], keep=True)
-    hold.is_left_running = run["server_state"] in ("starting", "running")
-    if not hold.is_left_running:
-        tell("Starting the run's server without a GPU, to read its files.")
-    with hold.server({}) as folder:
-        yield hold, folder
-
-
 @runs.command()
 @_run_argument
 @hub_option
@@ -80,7 +64,7 @@ def logs(run_id: str, hub: str | None, follow: bool) -> None:
     """Print what a run has printed."""
     with ending_by_signal():
         the_hub, run = _find(hub, run_id, needs_files=True)
-        with _visit(the_hub, run) as (hold, folder):
+        with visit(the_hub, run) as (hold, folder):
             try:
                 copy_output(folder, follow=follow and not run["ended_at"])
                 return
@@ -88,7 +72,7 @@ def logs(run_id: str, hub: str | None, follow: bool) -> None:
                 if run["ended_at"] or hold.run["server_state"] != "stopped":
                     raise
         # The server stops as soon as the command ends, which may be before its last lines have been read.
-        with _visit(the_hub, hold.run) as (_, again):
+        with visit(the_hub, hold.run) as (_, again):
             again.frames_read = folder.frames_read
             copy_output(again, follow=False)
 
@@ -106,17 +90,10 @@ def fetch(run_id: str, hub: str | None, keep: bool) -> None:
         the_hub, run = _find(hub, run_id, needs_files=True)
         if not run["ended_at"]:
             raise RunFailure(
-                f"The run has not ended. Follow it with: gpu-spawner runs logs --follow {run_id}"
+                f"The run has not ended. To follow it: {the_hub.runs_command} logs --follow {run_id}"
             )
-        with _visit(the_hub, run) as (hold, folder):
-            try:
-                copy_output(folder, follow=False)
-            except RunFailure as error:
-                tell(error.message)
-            folder.launch(log := f"pack-{secrets.token_hex(4)}", "pack")
-            packed = copy_output(folder, log)
-            assert packed
-            if not bring_back(folder, packed, packed["outputs"], run_id):
+        with visit(the_hub, run) as (hold, folder):
+            if not collect(folder, run_id):
                 tell(f"The run is kept, with its files in {folder.name} on {the_hub.url_of(run)}")
             elif not keep:
                 hold.keep = hold.is_left_running = False
@@ -142,6 +119,6 @@ def remove(run_id: str, hub: str | None) -> None:
     with ending_by_signal():
         the_hub, run = _find(hub, run_id)
         if run["detached"]:
-            with suppress(RunFailure), _visit(the_hub, run) as (hold, _):  # Its volume may be one that stays.
+            with suppress(RunFailure), visit(the_hub, run) as (hold, _):  # Its volume may be one that stays.
                 hold.keep = hold.is_left_running = False
         the_hub.end(run_id, keep=False)

@@ -143,4 +143,4 @@ def _files(number: int) -> str:
 
 
 def _size(number: int) -> str:
-    return f"{number / 10**6:.0f} MB" if number >= 10**6 else f"{number / 1000:.0f} kB"
+    return f"{number / 10**6:.0f} MB" if number >= 10**6 else f"{-(-number // 1000)} kB"

@@ -1,6 +1,7 @@
 """Starts a run's server, keeps the hub from ending it, and reads from it."""
 
 import json
+import secrets
 import sys
 import tempfile
 import threading
@@ -142,3 +143,28 @@ def bring_back(folder: RunFolder, ending: Json, outputs: list[str], run_id: str)
     with tempfile.TemporaryFile(dir=Path.cwd()) as archive:
         folder.download("results.tar", archive)
         return files.unpack(archive, Path.cwd(), outputs, ending["sent_at"], run_id) and not ending["missing"]
+
+
+@contextmanager
+def visit(hub: Hub, run: Json) -> Iterator[tuple[Hold, RunFolder]]:
+    """The files are on the server's volume, so a server that has stopped starts again, without a GPU."""
+    if run["server_state"] == "stopping":
+        hub.end(run["id"], keep=True)
+    hold = Hold(hub, run["id"], keep=True)
+    hold.is_left_running = run["server_state"] in ("starting", "running")
+    if not hold.is_left_running:
+        tell("Starting the run's server without a GPU, to read its files.")
+    with hold.server({"for_files": True}) as folder:
+        yield hold, folder
+
+
+def collect(folder: RunFolder, run_id: str) -> bool:
+    """Prints the rest of an ended run's output, and brings back its results. Returns whether all came."""
+    try:
+        copy_output(folder, follow=False)
+    except RunFailure as error:
+        tell(error.message)
+    folder.launch(log := f"pack-{secrets.token_hex(4)}", "pack")
+    packed = copy_output(folder, log)
+    assert packed
+    return bring_back(folder, packed, packed["outputs"], run_id)

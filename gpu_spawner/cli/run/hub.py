@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -70,6 +71,13 @@ def json_of(response: requests.Response) -> Json:
     return {}
 
 
+def _known(run: Json | None) -> Json:
+    if not run:
+        why = "The hub has ended the run: its server was deleted, or this client was away for too long."
+        raise RunFailure(why, "stopped")
+    return run
+
+
 class Hub:
     def __init__(self, address: str | None) -> None:
         """Asks the hub once, so that a wrong address or token fails at once."""
@@ -82,6 +90,7 @@ class Hub:
         self._api, self._is_inside = api, not address and "JUPYTERHUB_SERVICE_PREFIX" in os.environ
         if not (token := api_token()):
             raise RunFailure(f"There is no token. {self._advice()}", "forbidden")
+        self.runs_command = "gpu-spawner runs" + (f" --hub {shlex.quote(address)}" if address else "")
         self.token, self._connection = token, Connection(token)
         facts = patiently(lambda: self._ask("GET", "/gpu/runs"), 0)
         if not (facts and "runs" in facts):
@@ -118,16 +127,11 @@ class Hub:
         return patiently(lambda: self._ask("POST", "/gpu/verdict", params=query, json=options), 0) or {}
 
     def start(self, run_id: str, body: Json) -> Json:
-        return patiently(lambda: self._ask("PUT", f"/gpu/runs/{run_id}", json=body)) or {}
+        return _known(patiently(lambda: self._ask("PUT", f"/gpu/runs/{run_id}", json=body)))
 
     def report(self, run_id: str) -> Json:
         """Tells the hub that the run is still wanted, and returns how it stands. Raises `Away`."""
-        if not (run := self._ask("POST", f"/gpu/runs/{run_id}", json={}, timeout=15)):
-            raise RunFailure(
-                "The hub has ended the run: its server was deleted, or this client was away for too long.",
-                "stopped",
-            )
-        return run
+        return _known(self._ask("POST", f"/gpu/runs/{run_id}", json={}, timeout=15))
 
     def end(self, run_id: str, keep: bool, seconds: float = PATIENCE_SECONDS) -> None:
         """Returns once the server has stopped."""

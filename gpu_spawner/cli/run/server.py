@@ -37,7 +37,7 @@ class RunFolder:
         """`check` is called when the server does not answer. It raises if the hub has stopped that."""
         self._url, self._connection, self._check = url, Connection(token), check
         self.frames_read: dict[str, int] = {}
-        """By log, the offset of the first frame that `frames` has not yielded yet."""
+        """By log, where `frames` goes on."""
         self.name = supervisor.FOLDER_PREFIX + run_id
         self._path = f'"$JUPYTER_SERVER_ROOT/{self.name}"'
 
@@ -107,8 +107,8 @@ class RunFolder:
                     yield kind, buffer[body : (start := body + size)]
                     if kind == END:
                         return
+                    self.frames_read[log] = offset - len(buffer) + start
                 buffer = buffer[start:]
-                self.frames_read[log] = offset - len(buffer)
             elif not follow:
                 return
             elif time.monotonic() > grew_at + 9 * PULSE_SECONDS:
