@@ -15,6 +15,9 @@ MAX_CONFIG_MIB = 1
 MAX_MANIFESTS_MIB = 32
 MAX_DUMP_MIB = 512
 
+Check = Callable[[GpuConfig], None]
+"""A check beyond the schema's. It raises a `ConfigError`."""
+
 
 @contextmanager
 def blaming(path: str | os.PathLike[str]) -> Iterator[None]:
@@ -58,33 +61,50 @@ def _line_of(place: Place, lines: dict[tuple[str, ...], int]) -> int:
     return next((lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in lines), 1)
 
 
-def load_config(source: object, check: Callable[[GpuConfig], None] = lambda config: None) -> GpuConfig:
-    """Loads `gpu_config` from a dict or a file's path. `check` may raise a `ConfigError` of its own."""
+def read_config_text(path: str | os.PathLike[str]) -> str:
+    return _read_text(path, MAX_CONFIG_MIB)
 
-    def parse(data: object) -> GpuConfig:
-        config = parse_config(data)
+
+def checked(document: object, check: Check, text: str, under: Place = ()) -> GpuConfig:
+    """Parses the `gpu_config` that is at `under` in a file's text, and gives each problem its line."""
+    lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
+    try:
+        config = parse_config(document)
         check(config)
-        return config
+    except ConfigError as error:
+        raise InputError(
+            "\n".join(
+                f"line {_line_of((*under, *place), lines)}: {describe_place(place)}: {problem}"
+                for place, problem in error.problems
+            )
+        ) from None
+    return config
 
-    if not source or not isinstance(source, str | os.PathLike):
-        return parse(source or {})
-    with blaming(source):
-        text = _read_text(source, MAX_CONFIG_MIB)
-        documents = parse_documents(text, MAX_VALUES)
-        if len(documents) > 1:
-            raise InputError(f"it has {len(documents)} documents, and gpu_config is one")
-        document = documents[0] if documents else {}
-        if get(document, "config") is not None:
-            raise InputError("it looks like the Helm chart's values: give only what is under `config`")
-        if get(document, "kind") == "ConfigMap":
-            raise InputError("it is a whole ConfigMap: give only what is under `gpu_config.yaml`")
-        lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
-        try:
-            return parse(document)
-        except ConfigError as error:
-            raise InputError(
-                "\n".join(
-                    f"line {_line_of(place, lines)}: {describe_place(place)}: {problem}"
-                    for place, problem in error.problems
-                )
-            ) from None
+
+def config_in(text: str, check: Check) -> GpuConfig:
+    documents = parse_documents(text, MAX_VALUES)
+    if len(documents) > 1:
+        raise InputError(f"it has {len(documents)} documents, and gpu_config is one")
+    document = documents[0] if documents else {}
+    if get(document, "config") is not None:
+        raise InputError("it looks like the Helm chart's values: give only what is under `config`")
+    if get(document, "kind") == "ConfigMap":
+        raise InputError("it is a whole ConfigMap: give only what is under `gpu_config.yaml`")
+    return checked(document, check, text)
+
+
+def load_config(source: object, check: Check = lambda config: None) -> GpuConfig:
+    """Loads `gpu_config` from a dict or a file's path."""
+    if source and isinstance(source, str | os.PathLike):
+        with blaming(source):
+            return config_in(read_config_text(source), check)
+    config = parse_config(source or {})
+    check(config)
+    return config
+
+
+def overrides_in(config: GpuConfig) -> dict[Place, dict[str, Any]]:
+    """The sections that only KubeSpawner can check, by their places."""
+    sections: dict[Place, dict[str, Any]] = {("pod", "override"): config.pod.override}
+    sections |= {("models", key, "override"): model.override for key, model in config.models.items()}
+    return {place: overrides for place, overrides in sections.items() if overrides}

@@ -13,6 +13,7 @@ from gpu_spawner.admin.overview import Kind, Overview, State, is_waiter
 from gpu_spawner.admission.verdicts import Reason
 from gpu_spawner.claims.claim import Transition
 from gpu_spawner.claims.controller import Controller
+from gpu_spawner.config.changes import ConfigStatus
 from gpu_spawner.idle.reports import Reports
 from gpu_spawner.usage.ledger import Ledger
 
@@ -58,6 +59,7 @@ def start_metrics(
     ledger: Ledger,
     reports: Reports,
     look: Callable[[], Overview],
+    config_status: Callable[[], ConfigStatus],
     log: logging.Logger,
 ) -> None:
     controller.listeners.append(_time_wait)
@@ -65,6 +67,7 @@ def start_metrics(
     _gauges.log = log
     _gauges.sources = [
         lambda: _health(controller, ledger),
+        lambda: _config(config_status()),
         lambda: _line(controller),
         lambda: _gpus(controller, look()),
     ]
@@ -119,6 +122,15 @@ def _health(controller: Controller, ledger: Ledger) -> Iterator[Metric]:
     if ledger.has_read or not ledger.is_writing:
         yield _gauge("ledger_writing", "0 from a write that fails until one succeeds.", ledger.is_writing)
     yield _gauge("ledger_unwritten_records", "Ended grants that are not in the ledger yet.", ledger.unwritten)
+
+
+def _config(status: ConfigStatus) -> Iterator[Metric]:
+    yield _gauge("config_valid", "0 while gpu_config has an error, and is not in force.", not status.error)
+    about = "1 while a changed key keeps its old value until the hub restarts."
+    yield _gauge("config_needs_restart", about, bool(status.awaits_restart))
+    yield _gauge(
+        "config_loaded_timestamp_seconds", "When the gpu_config in force was read.", status.loaded_at
+    )
 
 
 def _line(controller: Controller) -> Iterator[Metric]:

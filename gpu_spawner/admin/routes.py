@@ -28,6 +28,7 @@ from gpu_spawner.claims.controller import Controller
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.cluster.servers import Server
 from gpu_spawner.cluster.snapshot import Snapshot
+from gpu_spawner.config.changes import ConfigStatus
 from gpu_spawner.idle.reports import Reports
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.kube.cluster import WatchedCluster
@@ -89,6 +90,9 @@ class Runtime(Protocol):
     @property
     def time_limits(self) -> TimeLimits: ...
 
+    @property
+    def config_status(self) -> ConfigStatus: ...
+
     async def first_list(self) -> None: ...
 
 
@@ -129,7 +133,11 @@ class _AdminBase(RuntimeHandler[Runtime]):
         found.sort(key=lambda each: not self._is_stray(each.server, users.get(each.server.user)))
         line = list(filter(is_waiter, self.runtime.controller.line()))
         zone = self.get_argument("tz", "")
-        return self.render_part(
+        status = self.runtime.config_status
+        about_config = self.render_part(
+            "admin_config.html", status=status, age=time.time() - status.loaded_at
+        )
+        return about_config + self.render_part(
             "admin_now.html",
             timing=Timing(self.runtime.bookings, self.runtime.time_limits, overview, zone, self.has_scope),
             overview=overview,

@@ -1,20 +1,17 @@
 """What a hub process has only one of, and the configuration that it runs with."""
 
 import asyncio
-import copy
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from jupyterhub.app import JupyterHub
 from kubespawner import KubeSpawner
 from kubespawner.clients import load_config as load_cluster_config
 from kubespawner.clients import shared_client
-from traitlets import TraitError
-from traitlets.config import Config, Configurable
+from traitlets.config import Config
 
 from gpu_spawner.admin.metrics import start_metrics
 from gpu_spawner.admin.routes import Survey
@@ -23,13 +20,15 @@ from gpu_spawner.admission.offers import Offer, find_offers
 from gpu_spawner.claims.claim import ServerKey
 from gpu_spawner.claims.controller import Controller
 from gpu_spawner.claims.store import StoredLine
-from gpu_spawner.config.schema import ConfigError, GpuConfig, Place, nearest
-from gpu_spawner.files import load_config
+from gpu_spawner.config.changes import ConfigStatus
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.hub.allowances import Allowances, Users
 from gpu_spawner.hub.bookings import Bookings
-from gpu_spawner.hub.drafts import FormDrafts, make_draft, site_drafts
+from gpu_spawner.hub.checking import settings_of
+from gpu_spawner.hub.drafts import FormDrafts, site_drafts
 from gpu_spawner.hub.kept_places import KeptPlaces
 from gpu_spawner.hub.overrides import GpuOverrides
+from gpu_spawner.hub.reloading import LiveConfig
 from gpu_spawner.hub.runs import Runs
 from gpu_spawner.hub.strays import Strays
 from gpu_spawner.hub.switching import Switches
@@ -37,7 +36,6 @@ from gpu_spawner.hub.time_limits import TimeLimits
 from gpu_spawner.hub.upstream import hub_url_for_pods
 from gpu_spawner.hub.users import running_pods, start_roster
 from gpu_spawner.idle.reports import Reports
-from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.kube.cluster import WatchedCluster
 from gpu_spawner.usage.setup import start_ledger
 
@@ -51,13 +49,11 @@ class Runtime:
         cluster: WatchedCluster,
         hub: JupyterHub,
         site: Callable[[], GpuOverrides],
-        is_misconfigured: bool,
+        live_config: LiveConfig,
         log: logging.Logger,
     ) -> None:
         """`site` gives a spawner that belongs to no user."""
-        self.cluster, self.config, self._site = cluster, cluster.config, site
-        self.is_misconfigured = is_misconfigured
-        """With `spawner_class` alone, a bad `gpu_config` is found too late to stop the hub."""
+        self.cluster, self._live_config, self._site = cluster, live_config, site
         db = getattr(hub, "db", None)
         self.users = Users(db, cluster.roster)
         self.strays = Strays(db, cache(lambda: hub_url_for_pods(site(), hub)), log)
@@ -74,9 +70,31 @@ class Runtime:
         self.reports = Reports(self.config.idle)
         self.controller.listeners.append(self.reports.note)
         self.survey = Survey(self.controller, self.reports, lambda now: self.site_drafts.for_offers(now))
-        start_metrics(self.controller, self.ledger, self.reports, self.survey.look, log)
+        start_metrics(
+            self.controller, self.ledger, self.reports, self.survey.look, lambda: self.config_status, log
+        )
+        live_config.listeners.append(self._reconfigure)
+        self._following = asyncio.create_task(live_config.follow())
         self._has_listed = asyncio.create_task(self._first_list())
         self._taking_over = asyncio.create_task(self._take_over()) if db else None
+
+    @property
+    def config(self) -> GpuConfig:
+        """It is replaced when its file changes, so keep neither it nor anything worked out from it."""
+        return self.cluster.config
+
+    @property
+    def config_status(self) -> ConfigStatus:
+        return self._live_config.status
+
+    @property
+    def is_misconfigured(self) -> bool:
+        return not self._live_config.is_loaded
+
+    def _reconfigure(self, config: GpuConfig) -> None:
+        vars(self).pop("site_drafts", None)
+        self.reports.configure(config.idle)
+        self.cluster.reconfigure(config)
 
     @cached_property
     def site_drafts(self) -> FormDrafts:
@@ -120,15 +138,11 @@ def runtime_for(spawner: KubeSpawner) -> Runtime:
     """Returns the hub's one runtime. The first call makes it from that spawner's settings."""
     loop = asyncio.get_running_loop()
     if loop not in _runtimes:
-        try:
-            config, is_misconfigured = checked_config(spawner), False
-        except InputError as error:
-            spawner.log.error("gpu-spawner offers no GPUs until its configuration is corrected:\n%s", error)
-            config, is_misconfigured = GpuConfig(), True
-        if config.idle and not spawner.has_gpu_routes:
-            spawner.log.error(
-                "gpu_config.idle does nothing without the routes: call gpu_spawner.configure(c)."
-            )
+        site = partial(settings_of, type(spawner), spawner.config)
+        live_config = LiveConfig(spawner, site)
+        if not spawner.has_gpu_routes:
+            live_config.listeners.append(warn := partial(_warn_of_no_routes, spawner.log))
+            warn(live_config.config)
         load_cluster_config(
             host=spawner.k8s_api_host,
             ssl_ca_cert=spawner.k8s_api_ssl_ca_cert,
@@ -137,7 +151,7 @@ def runtime_for(spawner: KubeSpawner) -> Runtime:
         hub = JupyterHub.instance() if JupyterHub.initialized() else JupyterHub(config=spawner.config)
         db = getattr(hub, "db", None)  # a spawner can be made without a hub, as in a site's own tests
         cluster = WatchedCluster(
-            config,
+            live_config.config,
             shared_client,
             spawner.namespace,
             spawner.log,
@@ -147,45 +161,15 @@ def runtime_for(spawner: KubeSpawner) -> Runtime:
         )
         for pod in running_pods(db) if db else ():
             cluster.server_pods.expect(*pod)
-        site = partial(settings_of, type(spawner), spawner.config)
-        _runtimes[loop] = Runtime(cluster, hub, site, is_misconfigured, spawner.log)
+        _runtimes[loop] = Runtime(cluster, hub, site, live_config, spawner.log)
     return _runtimes[loop]
+
+
+def _warn_of_no_routes(log: logging.Logger, config: GpuConfig) -> None:
+    if config.idle:
+        log.error("gpu_config.idle does nothing without the routes: call gpu_spawner.configure(c).")
 
 
 def runtime_of_hub(spawner_class: type[GpuOverrides], config: Config) -> Runtime:
     """Returns the runtime for a caller that has no spawner, such as a route."""
     return _runtimes.get(asyncio.get_running_loop()) or runtime_for(settings_of(spawner_class, config))
-
-
-def settings_of(spawner_class: type[GpuOverrides], config: Config) -> GpuOverrides:
-    """A spawner that belongs to no user, and is good only for reading its configured traits."""
-    settings = spawner_class.__new__(spawner_class)
-    # Reading a value that was built with `.append` freezes it, hence the copy.
-    Configurable.__init__(settings, config=copy.deepcopy(config))
-    return settings
-
-
-def checked_config(spawner: KubeSpawner) -> GpuConfig:
-    return load_config(spawner.gpu_config, partial(_check_overrides, spawner))
-
-
-def _check_overrides(spawner: KubeSpawner, config: GpuConfig) -> None:
-    sections: dict[Place, dict[str, Any]] = {("pod", "override"): config.pod.override}
-    sections |= {("models", key, "override"): model.override for key, model in config.models.items()}
-    scratch = copy.copy(spawner)
-    settable = spawner.trait_names(config=True)
-    problems: list[tuple[Place, str]] = []
-    for place, overrides in sections.items():
-        for key, value in overrides.items():
-            if key not in settable:
-                hint = f"not a KubeSpawner setting; the nearest valid one is {nearest(key, settable)}"
-                problems.append(((*place, key), hint))
-            elif not callable(value):
-                try:
-                    setattr(scratch, key, value)
-                    if key in ("extra_pod_config", "extra_container_config"):
-                        make_draft({key: value})  # KubeSpawner checks their keys only as it builds a pod
-                except (TraitError, TypeError, ValueError, LookupError) as error:
-                    problems.append(((*place, key), str(error)))
-    if problems:
-        raise ConfigError(problems)

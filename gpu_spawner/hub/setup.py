@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from jupyterhub.app import JupyterHub
@@ -11,9 +12,11 @@ from traitlets import TraitError
 from traitlets.config import Config
 from traitlets.config.loader import LazyConfigValue
 
+from gpu_spawner.files import load_config
+from gpu_spawner.hub.checking import check_overrides, settings_of
 from gpu_spawner.hub.handlers import extend_handlers
 from gpu_spawner.hub.routes import ROUTES
-from gpu_spawner.hub.runtime import checked_config, runtime_of_hub, settings_of
+from gpu_spawner.hub.runtime import runtime_of_hub
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.templating import add_templates
 from gpu_spawner.k8s.documents import InputError
@@ -29,15 +32,13 @@ def configure(c: Config) -> None:
     It checks `c.GPUSpawner.gpu_config`, adds the selector to the site's own KubeSpawner class, and adds
     the routes and the admin's page.
     """
-    spawner_class = _site_class(c)
+    spawner_class = site_class(c)
     is_first_call = not getattr(spawner_class, "has_gpu_routes", False)
     if is_first_call:
-        # GPUSpawner goes first, so that it edits the pod that the site's class has finished with.
-        bases = (spawner_class,) if issubclass(spawner_class, GPUSpawner) else (GPUSpawner, spawner_class)
-        attributes = {"has_gpu_routes": True, "__module__": "gpu_spawner"}
-        spawner_class = type(f"{spawner_class.__name__}WithGPUs", bases, attributes)
+        spawner_class = with_gpus(spawner_class)
+    settings = settings_of(spawner_class, c)
     try:
-        checked_config(settings_of(spawner_class, c))
+        load_config(settings.gpu_config, partial(check_overrides, settings))
     except InputError as error:
         raise BadConfiguration(str(error)) from None
     if is_first_call:
@@ -49,7 +50,14 @@ def configure(c: Config) -> None:
             asyncio.get_running_loop().call_soon(_start_watching)
 
 
-def _site_class(c: Config) -> Any:
+def with_gpus(spawner_class: Any) -> Any:
+    # GPUSpawner goes first, so that it edits the pod that the site's class has finished with.
+    bases = (spawner_class,) if issubclass(spawner_class, GPUSpawner) else (GPUSpawner, spawner_class)
+    attributes = {"has_gpu_routes": True, "__module__": "gpu_spawner"}
+    return type(f"{spawner_class.__name__}WithGPUs", bases, attributes)
+
+
+def site_class(c: Config) -> Any:
     configured = c.JupyterHub.get("spawner_class")
     if configured is None or isinstance(configured, LazyConfigValue):
         return KubeSpawner

@@ -1,6 +1,5 @@
 """Watches the cluster, and keeps a snapshot of it current."""
 
-import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -40,7 +39,7 @@ class WatchedCluster:
         self.config = config
         self.roster = roster or Roster()
         self.listeners: list[Callable[[], None]] = []
-        """Each is called when a node or a pod has changed."""
+        """Each is called when a node, a pod or the configuration has changed."""
         self.server_listeners: list[Callable[[Server | None, Server | None], None]] = []
         """Each is given the pod of a user's server as it was, and as it is now."""
         self._fleet: Fleet | None = None
@@ -59,7 +58,7 @@ class WatchedCluster:
             "nodes",
             "it cannot tell which GPUs there are",
             core.list_node,
-            partial(read_node, site_resources=config.resources, model_label=config.model_label),
+            lambda manifest: read_node(manifest, self.config.resources, self.config.model_label),
             log,
             self._node_changed,
         )
@@ -101,7 +100,21 @@ class WatchedCluster:
             *self._devices.informers,
             *self._constraints.informers,
         ]
-        self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
+        for informer in self._informers:
+            informer.start()
+
+    def reconfigure(self, config: GpuConfig) -> None:
+        """Goes on with another configuration, which must have the same `watch`."""
+        old, self.config = self.config, config
+        # The records keep only what discovery made of a node, so the nodes have to be listed again.
+        if (old.resources, old.model_label) != (config.resources, config.model_label):
+            self._nodes.is_live = False  # Until then, nobody in line is judged by the old ones.
+            self._nodes.start()
+        if old.resources.keys() != config.resources.keys():
+            self.server_pods.count_resources(config.resources)
+        # A new fleet has nothing cached, even for a configuration that differs only in the order of its keys.
+        self._fleet = self._last_snapshot = None
+        self._nodes_changed()
 
     @property
     def nodes(self) -> Fleet | None:

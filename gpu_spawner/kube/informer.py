@@ -66,6 +66,7 @@ class Informer(Generic[Record]):
         self._request, self._reduce, self._on_change = request, reduce, on_change
         self._reported: str | None = None
         self._heard_at: float | None = None
+        self._task: asyncio.Task[None] | None = None
 
     @property
     def age(self) -> float | None:
@@ -74,6 +75,12 @@ class Informer(Generic[Record]):
         It normally stays below `WATCH_SECONDS`.
         """
         return None if self._heard_at is None else time.monotonic() - self._heard_at
+
+    def start(self) -> None:
+        """Runs in the background. A second call lists and reduces every object anew, keeping the records."""
+        if self._task:
+            self._task.cancel()
+        self._task = asyncio.create_task(self.run())
 
     async def run(self) -> None:
         delay = 0.25

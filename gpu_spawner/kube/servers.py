@@ -3,7 +3,6 @@
 This needs no permissions beyond KubeSpawner's, which lists and watches the same pods.
 """
 
-import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -31,12 +30,12 @@ class ServerPods:
         self.by_uid: dict[str, Server] = {}
         self._api, self._home, self._component = core_api, namespace, component
         self._resources, self._roster, self._log, self._on_change = site_resources, roster, log, on_change
+        self._resources_ever = set(site_resources)
         self._user_ids: dict[tuple[str, str], str | None] = {}
         """The user id for each pod that this hub created, by the pod's namespace and name."""
         self._watches: dict[str | None, Informer[Server]] = {}
         self._awaited: list[Informer[Server]] = []
         """The watches that start-up waits for, because they may find pods from before the hub restarted."""
-        self._tasks: list[asyncio.Task[None]] = []
         self._watch(namespace)
         roster.listeners.append(self._follow_users)
 
@@ -45,6 +44,13 @@ class ServerPods:
         self._user_ids[namespace, pod_name] = self._roster.id_of(user)
         if self._home and namespace not in self._watches:
             self._watch(namespace)
+
+    def count_resources(self, site_resources: Collection[str]) -> None:
+        """Changes the site's own GPU resources. A server that counts already does so until it ends."""
+        self._resources = site_resources
+        self._resources_ever.update(site_resources)
+        for watch in self._watches.values():
+            watch.start()
 
     @property
     def has_listed(self) -> bool:
@@ -90,7 +96,7 @@ class ServerPods:
         )
         if not self._watches[self._home].has_listed:
             self._awaited.append(watch)
-        self._tasks.append(asyncio.create_task(watch.run()))
+        watch.start()
 
     def _read(self, manifest: Mapping[str, Any]) -> Server | None:
         """Reads a pod.
@@ -98,7 +104,8 @@ class ServerPods:
         Outside the hub's namespace only this hub's users count, as other hubs may be there.
         """
         namespace, name = manifest["metadata"]["namespace"], manifest["metadata"]["name"]
-        if not (server := read_server(manifest, self._resources)):
+        resources = self._resources_ever if manifest["metadata"]["uid"] in self.by_uid else self._resources
+        if not (server := read_server(manifest, resources)):
             return None
         if not server.user_id:
             server = replace(server, user_id=self._user_ids.get((namespace, name)))

@@ -7,6 +7,7 @@ hub:
       configMap:
         name: gpu-spawner
   extraVolumeMounts:
+    # Mount the whole folder. Kubernetes never updates a file that is mounted with subPath.
     - name: gpu-spawner
       mountPath: /etc/gpu-spawner
       readOnly: true
@@ -17,9 +18,6 @@ hub:
 
       c.GPUSpawner.gpu_config = "/etc/gpu-spawner/gpu_config.yaml"
       gpu_spawner.configure(c)
-  annotations:
-    # Where Stakater's Reloader runs, it restarts the hub when the configuration changes.
-    configmap.reloader.stakater.com/reload: gpu-spawner
 
 prePuller:
   # These let the image pullers onto GPU nodes. Add the taints that your gpu_config tolerates.

@@ -25,6 +25,16 @@ tests:
       - {expr: *firing, eval_time: 15m, exp_samples: []}
       - {expr: *firing, eval_time: 23m, exp_samples: [{labels: '{alertname="GpuSpawnerLedgerNotWriting"}', value: 1}]}
 
+  - name: a bad configuration that stays, but not one that is soon corrected, and a restart that is put off
+    interval: 1m
+    input_series:
+      - {series: 'gpu_spawner_config_valid{namespace="jupyterhub"}', values: 0x3 1x5 0x10 1x60}
+      - {series: 'gpu_spawner_config_needs_restart{namespace="jupyterhub"}', values: 1x80}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 12m, exp_samples: []}
+      - {expr: *firing, eval_time: 17m, exp_samples: [{labels: '{alertname="GpuSpawnerConfigRefused"}', value: 1}]}
+      - {expr: *firing, eval_time: 65m, exp_samples: [{labels: '{alertname="GpuSpawnerNeedsRestart"}', value: 1}]}
+
   - name: failing pods, but not a full cluster or a single failure
     interval: 1m
     input_series:

@@ -21,6 +21,22 @@ groups:
           summary: The hub cannot write its ledger of GPU-hours.
           description: Records are kept in memory, and a restart would lose them. The hub's log says why.
 
+      - alert: GpuSpawnerConfigRefused
+        expr: gpu_spawner_config_valid{namespace=~".*"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The hub's gpu_config has an error, and is not in force.
+          description: The hub could not start again with this file. Its page /hub/gpu/admin shows the error.
+
+      - alert: GpuSpawnerNeedsRestart
+        expr: gpu_spawner_config_needs_restart{namespace=~".*"} == 1
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: A change to gpu_config waits for a restart of the hub.
+          description: The hub's page /hub/gpu/admin names the keys.
+
       - alert: GpuSpawnerServersFailing
         expr: >-
           sum without (reason)
