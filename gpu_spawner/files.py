@@ -55,26 +55,33 @@ def read_manifests(path: str) -> str:
     return _read_text(path, MAX_MANIFESTS_MIB)
 
 
-def _line_of(place: Place, lines: dict[tuple[str, ...], int]) -> int:
-    """Returns a key's line. A key that is missing or comes from an alias gets the line of its parent."""
-    path = tuple(str(part).lower() for part in place)
-    return next((lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in lines), 1)
+def line_finder(text: str, under: Place = ()) -> Callable[[Place], int]:
+    """Gives the line of a key of the `gpu_config` that is at `under` in the text.
+
+    A key that is missing or comes from an alias gets the line of its parent.
+    """
+    lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
+
+    def line_of(place: Place) -> int:
+        path = tuple(str(part).lower() for part in (*under, *place))
+        return next((lines[path[:end]] for end in range(len(path), 0, -1) if path[:end] in lines), 1)
+
+    return line_of
 
 
 def read_config_text(path: str | os.PathLike[str]) -> str:
     return _read_text(path, MAX_CONFIG_MIB)
 
 
-def checked(document: object, check: Check, text: str, under: Place = ()) -> GpuConfig:
-    """Parses the `gpu_config` that is at `under` in a file's text, and gives each problem its line."""
-    lines = {tuple(map(str.lower, path)): line for path, line in key_lines(text).items()}
+def checked(document: object, check: Check, line_of: Callable[[Place], int]) -> GpuConfig:
+    """Parses a file's `gpu_config`, and gives each problem its line."""
     try:
         config = parse_config(document)
         check(config)
     except ConfigError as error:
         raise InputError(
             "\n".join(
-                f"line {_line_of((*under, *place), lines)}: {describe_place(place)}: {problem}"
+                f"line {line_of(place)}: {describe_place(place)}: {problem}"
                 for place, problem in error.problems
             )
         ) from None
@@ -90,7 +97,7 @@ def config_in(text: str, check: Check) -> GpuConfig:
         raise InputError("it looks like the Helm chart's values: give only what is under `config`")
     if get(document, "kind") == "ConfigMap":
         raise InputError("it is a whole ConfigMap: give only what is under `gpu_config.yaml`")
-    return checked(document, check, text)
+    return checked(document, check, line_finder(text))
 
 
 def load_config(source: object, check: Check = lambda config: None) -> GpuConfig:

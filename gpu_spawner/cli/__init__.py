@@ -18,6 +18,7 @@ _MODULES = {
     "runs": "run.detached",
     "sharing": "sharing.command",
     "usage": "usage",
+    "validate": "validate.command",
     "verify": "verify.command",
 }
 

@@ -34,7 +34,7 @@ def load_snapshot(
 ) -> Snapshot:
     """Reads the files of `--from`, or else as much of the live cluster as the hub would read."""
     if dumps:
-        return _read_saved(dumps, config)
+        return saved_snapshot(dumps, saved_objects(dumps), config)
     cluster = Cluster(kubeconfig, context)
     return read_live(cluster, cluster.pods() if config.watch == "cluster" else None, config)
 
@@ -64,11 +64,17 @@ def read_live(cluster: Cluster, pods: Iterable[Object] | None, config: GpuConfig
         return read_snapshot(objects, config, "none")
 
 
-def _read_saved(paths: Sequence[str], config: GpuConfig) -> Snapshot:
+def saved_objects(paths: Sequence[str]) -> list[tuple[str, Object]]:
     objects: list[tuple[str, Object]] = []
     for path in paths:
         with blaming(path):
             objects += objects_in(read_dump(path))
+    return objects
+
+
+def saved_snapshot(
+    paths: Sequence[str], objects: Sequence[tuple[str, Object]], config: GpuConfig
+) -> Snapshot:
     with blaming(", ".join(paths)):
         snapshot = read_snapshot(objects, config)
         if not snapshot.nodes:

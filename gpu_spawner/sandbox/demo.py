@@ -1,6 +1,8 @@
 """The demo's nodes, workloads and hub configuration."""
 
+import re
 import time
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from gpu_spawner.sandbox import dra
@@ -17,21 +19,27 @@ _L4 = dra.device("NVIDIA L4", 23034)
 _SERVER_TAINT = ["nvidia-gpu=server:NoSchedule"]
 
 _HUB_CONFIG = """\
+import pathlib
+
 import gpu_spawner
 
 c.Authenticator.admin_users = {"admin"}
 c.JupyterHub.allow_named_servers = True
-c.JupyterHub.load_groups = {"presenters": {"users": ["presenter"]}}
 c.JupyterHub.template_vars = {
     "announcement": "Demo: JupyterHub and Kubernetes are real. "
     "The nodes, their GPUs and the autoscaler are simulated.",
     "announcement_spawn": "",  # the selector says it
-    "announcement_gpu_usage": "Demo: this history is made up, with the users made-up-1 to made-up-8. "
-    "Servers that you start are added to it.",
 }
 c.KubeSpawner.volumes = [{"name": "home", "nfs": {"server": "simulated", "path": "/"}}]
 c.KubeSpawner.volume_mounts = [{"name": "home", "mountPath": str(pathlib.Path("../homes").resolve())}]
 c.KubeSpawner.default_url = "/lab"
+c.KubeSpawner.tolerations = [  # as Zero to JupyterHub has them
+    {"key": key, "value": "user", "effect": "NoSchedule"}
+    for key in ("hub.jupyter.org/dedicated", "hub.jupyter.org_dedicated")
+]
+# The sandbox keeps a home between starts, as a volume would. `run --detach` looks for one.
+c.KubeSpawner.volumes = [{"name": "home", "nfs": {"server": "simulated", "path": "/"}}]
+c.KubeSpawner.volume_mounts = [{"name": "home", "mountPath": str(pathlib.Path("../homes").resolve())}]
 c.KubeSpawner.http_timeout = 120
 c.KubeSpawner.delete_grace_period = 5
 c.KubeSpawner.profile_list = [
@@ -47,17 +55,24 @@ c.KubeSpawner.profile_list = [
     },
 ]
 c.GPUSpawner.gpu_config = "gpu_config.yaml"
-gpu_spawner.configure(c)
 """
+_MADE_UP = """\
+c.JupyterHub.template_vars["announcement_gpu_usage"] = (
+    "Demo: this history is made up, with the users made-up-1 to made-up-8. "
+    "Servers that you start are added to it."
+)
+"""
+MEMBERS = {"presenters": "presenter"}
+"""The one user of each group."""
 
-_GPU_CONFIG = """\
+GPU_CONFIG = """\
 tolerate: ["nvidia-gpu=server:NoSchedule"]
 models:
   A100: {description: For training}
   T4: {description: For inference and courses}
 pod: {shm_size: 2Gi}
 limits:
-  - {max_gpus: 4}
+  - {max_gpus: 4, max_duration: 8h, default_duration: 2h}
   - {users: [student], max_gpus: 1, modes: [shared, mig], default_gpus: 1, gpu_hours_per_week: 2}
 idle: {stop_after: 10m, warn_before: 7m}
 reservations:
@@ -68,13 +83,19 @@ pools:
 """
 
 
-def write_gpu_config(hub_folder: Path) -> Path:
-    (path := hub_folder / "gpu_config.yaml").write_text(_GPU_CONFIG)
-    return path
+def hub_config(password: str | None, members: Mapping[str, str], has_made_up_usage: bool) -> str:
+    groups = {group: {"users": [user]} for group, user in members.items()}
+    return (
+        _HUB_CONFIG
+        + _MADE_UP * has_made_up_usage
+        + f"c.DummyAuthenticator.password = {password!a}\n" * bool(password)
+        + f"c.JupyterHub.load_groups = {groups!a}\ngpu_spawner.configure(c)\n"
+    )
 
 
-def hub_config(password: str | None) -> str:
-    return (f"c.DummyAuthenticator.password = {password!a}\n" if password else "") + _HUB_CONFIG
+def members_of(groups: Iterable[str]) -> dict[str, str]:
+    """A user for each group, with the group's name as far as JupyterHub allows that."""
+    return {group: re.sub(r"[\s/]+", "-", group.lower()) for group in sorted(groups)}
 
 
 def make_up_usage(hub_folder: Path) -> None:

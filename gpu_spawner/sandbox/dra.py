@@ -7,7 +7,7 @@ from gpu_spawner.sandbox.api import Object
 def device_classes() -> list[Object]:
     def of(kind: str) -> Object:
         expression = f'device.driver == "{DRIVER}" && device.attributes["{DRIVER}"].type == "{kind}"'
-        return _object(
+        return of_kind(
             "DeviceClass", f"{kind}.nvidia.com", {"selectors": [{"cel": {"expression": expression}}]}
         )
 
@@ -32,7 +32,7 @@ def shared(whole: Object, shares: int | None) -> Object:
 
 def taint_rule(**selector: str) -> Object:
     spec = {"deviceSelector": selector, "taint": {"key": "example.org/repair", "effect": "NoSchedule"}}
-    return {**_object("DeviceTaintRule", "repair", spec), "apiVersion": f"{API[0]}/v1alpha3"}
+    return {**of_kind("DeviceTaintRule", "repair", spec), "apiVersion": f"{API[0]}/v1alpha3"}
 
 
 def resource_slice(node: str, *devices: Object, generation: int = 1) -> Object:
@@ -43,8 +43,8 @@ def resource_slice(node: str, *devices: Object, generation: int = 1) -> Object:
         "pool": {"name": node, "generation": generation, "resourceSliceCount": 1},
         "devices": [{"name": f"gpu-{index}", **each} for index, each in enumerate(devices)],
     }
-    return _object("ResourceSlice", f"{node}-{generation}", spec)
+    return of_kind("ResourceSlice", f"{node}-{generation}", spec)
 
 
-def _object(kind: str, name: str, spec: Object) -> Object:
+def of_kind(kind: str, name: str, spec: Object) -> Object:
     return {"apiVersion": "/".join(API), "kind": kind, "metadata": {"name": name}, "spec": spec}

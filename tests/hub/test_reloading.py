@@ -90,24 +90,25 @@ def test_a_limit_and_overrides_change_under_a_running_server_and_a_line(hub, clu
     assert runner.pod["metadata"]["uid"] == pod["metadata"]["uid"]
     assert hub.stored_line() == [first.name, second.name]
 
-    change(models={"A100": {"override": {"mem_guarantee": "200G"}}})
     runner.stop()
+    eventually(lambda: first.pod)
     assert first.outcome() is None
     assert first.pod["spec"]["containers"][0]["resources"]["requests"]["memory"] == str(200 * 2**30)
     second.hear("number 1 in line")
     assert second.pod is None
     first.stop()
+    eventually(lambda: second.pod)
     assert second.outcome() is None
 
 
 def test_the_nodes_are_discovered_anew(hub, cluster, change):
     cluster.add(node("own", {"example.org/card": 2}), node("plain", {GPU: 1}, {"example.org/model": "L4"}))
-    pool = {"model": "H100", "per_node": 8, "max_nodes": 1, "node_selector": {"pool": "h100"}}
+    pool = {"model": "A10G", "per_node": 8, "max_nodes": 1, "node_selector": {"pool": "a10g"}}
     change(resources={"example.org/card": "V100"}, model_label="example.org/model", pools=[pool])
-    hub.expect_free({"V100": 2, "L4": 1, "H100": 8})
+    hub.expect_free({"V100": 2, "L4": 1, "A10G": 8})
     user = hub.user()
     user.start({"gpu_model": "V100"})
-    hub.expect_free({"V100": 1, "L4": 1, "H100": 8})
+    hub.expect_free({"V100": 1, "L4": 1, "A10G": 8})
 
     change(model_label="example.org/model", limits=[{"max_gpus": 1}])
     hub.expect_free({"L4": 1})
