@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpu_spawner.admission.admit import admit
-from gpu_spawner.admission.candidates import Candidate, by_kind, why_hidden
+from gpu_spawner.admission.candidates import Candidate, by_kind, why_closed
 from gpu_spawner.admission.grant import Grant
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.request import Request
@@ -115,7 +115,7 @@ def kinds_reached(
 
     def reaches(demand: Demand, candidate: Candidate) -> bool:
         is_large_enough = all(n <= candidate.node.capacity(name) for name, n in demand.requests.items())
-        return is_large_enough and not why_hidden(candidate.node, demand, config, allowance)
+        return is_large_enough and not why_closed(candidate.node, demand, config, allowance)
 
     kinds = by_kind(candidate for candidate in candidates if candidate.is_open).items()
     asked = {

@@ -1,12 +1,13 @@
-"""The spawner before a spawn: what it offers, and the form that shows it."""
+"""The spawner before a spawn: the form that shows what it offers."""
 
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from logging import Logger
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 from jupyterhub.utils import maybe_future, url_path_join
@@ -15,31 +16,21 @@ from traitlets import Any as AnyTrait
 from gpu_spawner import __version__
 from gpu_spawner.admission.admit import refuse
 from gpu_spawner.admission.limits import Allowance
-from gpu_spawner.admission.offers import Offer
 from gpu_spawner.admission.profiles import Profile, chosen_by
-from gpu_spawner.admission.request import (
-    REQUEST_KEYS,
-    MalformedRequest,
-    Request,
-    parse_request,
-)
+from gpu_spawner.admission.request import REQUEST_KEYS, MalformedRequest, Request, Terms, parse_request
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import ChosenGpus
-from gpu_spawner.claims.claim import ServerKey
-from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.hub.drafts import FormDrafts, group_overrides_of, profiles_of
-from gpu_spawner.hub.overrides import GpuOverrides
-from gpu_spawner.hub.profile_facts import facts_of, offer_key, profile_facts
-from gpu_spawner.hub.runtime import runtime_for
-from gpu_spawner.hub.selector import KeptChoice, Setting, render_selector
-from gpu_spawner.hub.site_form import APART_KEY, SiteKeys
-from gpu_spawner.hub.switching import Switchable
-from gpu_spawner.hub.upstream import apply_overrides, has_own_form
+from gpu_spawner.claims.outlook import Prospect
+from gpu_spawner.hub.drafts import FormDrafts
+from gpu_spawner.hub.offering import Offering
+from gpu_spawner.hub.profile_facts import ProfileFacts, facts_of, key_of, offer_key, profile_facts
+from gpu_spawner.hub.selector import KeptChoice, Picked, Setting, render_selector
+from gpu_spawner.hub.selector_terms import describe, has_terms, limit_summary, terms_part
+from gpu_spawner.hub.site_form import APART_KEY, TERM_KEYS, SiteKeys
+from gpu_spawner.hub.upstream import has_own_form
 
 SELECTOR_ROUTE = "/api/gpu/selector"
 STATIC_ROUTE = "/gpu/static/"
-# A callable profile_list may ask another service, and an open form refreshes every few seconds.
-_DRAFTS_SECONDS = 60
 # The hub may not read quotas, so after meeting one it offers the line for a while, even for free GPUs.
 _QUOTA_SECONDS = 600
 _CHOICE_SECONDS = 1800
@@ -51,9 +42,7 @@ _last_gpus: dict[str, Request] = {}
 """By user, the last GPU in a server's saved options. A start without a GPU overwrites it there."""
 
 
-class GpuForm(Switchable, GpuOverrides):
-    has_gpu_routes = False
-
+class GpuForm(Offering):
     gpu_config = AnyTrait(
         {},  # not None, to which `c.GPUSpawner.gpu_config.update(...)` would silently do nothing
         config=True,
@@ -66,122 +55,122 @@ class GpuForm(Switchable, GpuOverrides):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.gpu_runtime = runtime_for(self)
-        self._drafts: tuple[FormDrafts, float, GpuConfig] | None = None
         self._site_keys: SiteKeys | None = None
-        self._before_options: GpuOverrides | None = None
 
-    @property
-    def server_key(self) -> ServerKey:
-        return self.user.name, self.name
+    async def render_gpu_selector(
+        self, is_change: bool = False, start: Request | None = None, picked: Picked | None = None
+    ) -> str:
+        """With `is_change` it is for the running server, whose own GPUs are free to it.
 
-    async def gpu_offers(self, is_change: bool = False) -> list[Offer] | None:
-        """What this user can pick, or None if that cannot be known."""
-        drafts, allowance = await self._form_drafts(), self.gpu_allowance(is_new=not is_change)
-        key = self.server_key if is_change or not self.ready else None
-        return await self.gpu_runtime.offers(drafts, allowance, key)
-
-    def gpu_allowance(self, is_new: bool = False) -> Allowance:
-        """Returns the user's limits for this server, or with `is_new` for one more beside all the others."""
-        runtime = self.gpu_runtime
-        runtime.users.note(self.user)
-        allowance = runtime.allowances()(self.user.name)
-        if not allowance.counts_gpus:
-            return allowance
-        # A place that is kept for this server is given up for whatever it starts with.
-        is_apart = not is_new or runtime.controller.kept_for(self.server_key)
-        return runtime.controller.with_held(allowance, self.user.name, self.name if is_apart else None)
-
-    def keep_settings_for_offers(self) -> None:
-        """Call it before the site's code applies a user's options to the spawner."""
-        self._before_options = self._before_options or self.as_configured()
-
-    async def gpu_profiles(self) -> list[Profile]:
-        drafts, controller = await self._form_drafts(), self.gpu_runtime.controller
-        self.has_amounts_as_text = drafts.has_amounts_as_text
-        return drafts.profiles(controller.snapshot(), controller.cluster.constraints)
-
-    async def gets_own_gpu(self) -> bool:
-        """Whether the profile that the options choose, or the site's own settings, have a GPU."""
-        return bool(chosen_by(self.user_options, await self.gpu_profiles()).gpus)
-
-    async def _form_drafts(self) -> FormDrafts:
-        config = self.gpu_runtime.config
-        if self._drafts is None or time.monotonic() > self._drafts[1] or self._drafts[2] is not config:
-            site = (self._before_options or self).as_configured()
-            try:
-                for overrides in await group_overrides_of(self):
-                    apply_overrides(site, overrides)
-                drafts = FormDrafts(site, config, await profiles_of(self))
-            except Exception:
-                # Such callables often need what `auth_state_hook` sets, which an API request does not run.
-                self.log.debug(
-                    "Offering GPUs to %s without the site's profiles", self.user.name, exc_info=True
-                )
-                return FormDrafts(site, config)
-            self._drafts = drafts, time.monotonic() + _DRAFTS_SECONDS, config
-        return self._drafts[0]
-
-    async def render_gpu_selector(self, is_change: bool = False, start: Request | None = None) -> str:
-        """With `is_change` it is for the running server, whose own GPUs are free to it. `start` is picked."""
-        controller, script, refresh = self.gpu_runtime.controller, None, None
-        if self.has_gpu_routes:
-            script = url_path_join(self.hub.base_url, STATIC_ROUTE, "selector.js")
-            whose = urlencode({"user": self.user.name, "server": self.name, "change": "1" * is_change})
-            refresh = f"{url_path_join(self.hub.base_url, SELECTOR_ROUTE)}?{whose}"
-        elif _hub_serves_script(self.user):
-            script = url_path_join(self.hub.base_url, "static/gpu-spawner/selector.js")
+        `start` is what to pick in a new form. `picked` is what an open form has picked by now.
+        """
+        controller, drafts = self.gpu_runtime.controller, await self.form_drafts()
+        last = self._note_last_gpu(await self.site_terms(self.saved_options()))
+        await self.gpu_runtime.first_list()
         replaces = is_change or self.pending == "spawn"  # after Back, the form replaces the waiting spawn
-        offers, drafts = await self.gpu_offers(replaces), await self._form_drafts()
-        allowance = self.gpu_allowance(is_new=not replaces)
-        facts, count = profile_facts(drafts, controller, allowance), len(offers or ())
-        kept, last = KeptChoice.of(start, {}) if start else None, self._note_last_gpu()
+        allowance, outlook = self.gpu_allowance(is_new=not replaces), self.gpu_outlook(replaces)
+        kept = self._for_change(start) if is_change else self._kept_choice()
+        terms = picked.request.terms if picked else kept.request.terms if kept else Terms()
+        if not allowance.choices(terms.account):
+            terms = replace(terms, account=None)
+        listings = self.gpu_listings(drafts, allowance.choices(terms.account), replaces)
+        facts, count = profile_facts(drafts, controller, allowance, listings or ()), len(listings or ())
+        options = self.saved_options() if is_change else picked.profile if picked else {}
         if is_change:
-            profile = facts_of(chosen_by(self.saved_options(), await self.gpu_profiles()), facts)
-            if profile and offers:
-                offers = [offer for offer in offers if offer_key(offer.gpu) in profile.reaches]
-            if controller.pod_of(self.server_key):
-                kept, last = kept or KeptChoice(Request(), {}), None
-            facts = []
-        else:
-            kept = kept or self._kept_choice()
+            profile = facts_of(chosen_by(options, self._profiles(drafts)), facts)
+            if profile and listings:
+                listings = [each for each in listings if offer_key(each.offer.gpu) in profile.reaches]
+            facts, last = [], None if controller.pod_of(self.server_key) else last
         setting = Setting(
-            left=allowance.left,
             default_gpus=allowance.default_gpus,
-            limit=allowance.summary(),
+            limit=limit_summary(allowance.choices(terms.account)),
             ways=self._ways_to_wait(is_change),
             max_wait=controller.config.max_wait,
             is_quota_tight=time.monotonic() < controller.quota_met_at + _QUOTA_SECONDS,
             no_gpu_caveat="" if is_change else self._no_gpu_caveat(),
             is_change=is_change,
-            has_left_out=len(offers or ()) < count,
+            has_left_out=len(listings or ()) < count,
         )
-        script = script and f"{script}?v={__version__}"
-        return render_selector(offers, facts, setting, kept, last, script, refresh)
+        answer = None
+        if listings is not None and has_terms(outlook, allowance):
+            prospect_of = partial(
+                self._prospect_of, options, self._profiles(drafts), facts, allowance, setting
+            )
+            prospect = None
+            if picked and (picked.request.count or picked.is_own):
+                request = replace(picked.request, wait=_way_of(picked, setting), terms=terms)
+                listing = next((each for each in listings if offer_key(each.offer.gpu) == picked.key), None)
+                prospect = prospect_of(request)
+                answer = prospect.start, describe(request, prospect, listing, outlook)
+            setting = replace(
+                setting, terms=terms_part(listings, outlook, allowance, terms, prospect_of, prospect)
+            )
+        return render_selector(listings, facts, setting, kept, last, answer, *self._urls(is_change))
+
+    def _profiles(self, drafts: FormDrafts) -> list[Profile]:
+        controller = self.gpu_runtime.controller
+        return drafts.profiles(controller.snapshot(), controller.cluster.constraints)
+
+    def _prospect_of(
+        self,
+        options: Mapping[str, Any],
+        profiles: Sequence[Profile],
+        facts: Sequence[ProfileFacts],
+        allowance: Allowance,
+        setting: Setting,
+        request: Request,
+    ) -> Prospect:
+        """The form, or else the hub, switches to a profile that can have the GPU."""
+        profile, key = chosen_by(options, profiles), key_of(request)
+        if request.count and (its := facts_of(profile, facts)) and key not in its.reaches:
+            other = next((each for each in facts if key in each.reaches), its)
+            profile = chosen_by({"profile": other.slug, **other.changed}, profiles)
+        if not request.wait and request.count and setting.ways:
+            request = replace(request, wait=_as_wait(setting.ways[0]))
+        return self.gpu_prospect(request, profile, allowance, setting.is_change)
+
+    def _for_change(self, start: Request | None) -> KeptChoice | None:
+        """The account that pays goes on paying. Anyone can make a link, so none can agree to borrow."""
+        running = self.gpu_runtime.controller.running(self.server_key)
+        if not (start or running):
+            return None
+        request = start or Request()
+        account = request.terms.account or (running.account if running else None)
+        return KeptChoice(replace(request, terms=Terms(request.terms.duration, False, account)), {})
+
+    def _urls(self, is_change: bool) -> tuple[str | None, str | None]:
+        """The script's, and the one from which it refreshes the selector."""
+        base, version = self.hub.base_url, f"?v={__version__}"
+        if self.has_gpu_routes:
+            whose = urlencode({"user": self.user.name, "server": self.name, "change": "1" * is_change})
+            script = url_path_join(base, STATIC_ROUTE, "selector.js")
+            return script + version, f"{url_path_join(base, SELECTOR_ROUTE)}?{whose}"
+        script = url_path_join(base, "static/gpu-spawner/selector.js")
+        return script + version if _hub_serves_script(self.user) else None, None
 
     def _ways_to_wait(self, is_change: bool) -> tuple[str, ...]:
-        config, on_page = self.gpu_runtime.config, () if is_change else ("true",)
-        if config.pod.scheduler:  # its queue can only hold a pod
-            return on_page
-        if not config.max_waiting:
+        config = self.gpu_runtime.config
+        if not (config.max_waiting or config.pod.scheduler):
             return ()
-        return ("background", *on_page) if self.has_gpu_routes else on_page
+        return ("background",) * self.can_wait_in_background + ("true",) * (not is_change)
 
     def saved_options(self) -> dict[str, Any]:
         saved = self.orm_spawner and self.orm_spawner.user_options
         return saved if isinstance(saved, dict) else {}
 
-    def _note_last_gpu(self) -> Request | None:
+    def _note_last_gpu(self, sites: frozenset[str] = frozenset()) -> Request | None:
         saved = self.saved_options()
+        if not isinstance(ours := saved.get(APART_KEY), dict):
+            ours = {key: value for key, value in saved.items() if key not in sites}
         with suppress(MalformedRequest):
-            request = parse_request(apart if isinstance(apart := saved.get(APART_KEY), dict) else saved)
-            if request.model:  # a count alone may be a profile's option, and names no offer
+            if (request := parse_request(ours)).model:  # a count alone may be a profile's option
                 _last_gpus[self.user.name] = request
         return _last_gpus.get(self.user.name)
 
     def _kept_choice(self) -> KeptChoice | None:
         if claim := self.gpu_runtime.controller.kept_for(self.server_key):
-            request = claim.ask.request if isinstance(claim.ask, ChosenGpus) else Request()
+            request = Request(terms=claim.ask.terms if claim.ask else Terms())
+            request = claim.ask.request if isinstance(claim.ask, ChosenGpus) else request
             return KeptChoice.of(replace(request, wait=True), self.saved_options())
         choice, kept_until = _kept_choices.get(self.user.name, (None, 0))
         return choice if time.monotonic() < kept_until else None
@@ -198,7 +187,7 @@ class GpuForm(Switchable, GpuOverrides):
         site_form = await self._site_form()
         if (await self.site_keys()).taken:
             return site_form
-        if not self.gpu_allowance().has_no_gpus:
+        if self.may_have_gpus():
             selector = await self.render_gpu_selector()
             return self.gpu_runtime.kept_places.notice(self) + selector + site_form
         # With no form the hub replays the saved options, and a GPU among them would be refused for ever.
@@ -221,6 +210,13 @@ class GpuForm(Switchable, GpuOverrides):
                 await self._site_form()
         return self._site_keys or SiteKeys()
 
+    async def site_terms(self, options: Mapping[str, Any]) -> frozenset[str]:
+        """Those of `gpu_duration` and the like that are in these options, but are the site's own."""
+        if not (found := TERM_KEYS.intersection(options)):
+            return found
+        of_profile = chosen_by(options, await self.gpu_profiles()).defaults
+        return found & {*(await self.site_keys()).words, *of_profile}
+
     def keep_choice(self, request: Request, options: dict[str, Any]) -> None:
         """Keeps a choice for the form, which comes back if the server is refused or cancelled."""
         now = time.monotonic()
@@ -234,7 +230,7 @@ class GpuForm(Switchable, GpuOverrides):
         self._note_last_gpu()
 
     async def gpu_refusal_of(self, error: MalformedRequest) -> Refusal:
-        drafts, controller = await self._form_drafts(), self.gpu_runtime.controller
+        drafts, controller = await self.form_drafts(), self.gpu_runtime.controller
         snapshot = controller.snapshot()
         return refuse(
             "malformed",
@@ -244,6 +240,16 @@ class GpuForm(Switchable, GpuOverrides):
             controller.config,
             self.gpu_allowance(),
         )
+
+
+def _way_of(picked: Picked, setting: Setting) -> bool | Literal["background"]:
+    """The way in which the form would wait, if the choice turns out to be taken."""
+    ways = [_as_wait(way) for way in setting.ways if way == "true" or not picked.is_own]
+    return picked.request.wait if picked.request.wait in ways else next(iter(ways), False)
+
+
+def _as_wait(way: str) -> bool | Literal["background"]:
+    return "background" if way == "background" else True
 
 
 @cache

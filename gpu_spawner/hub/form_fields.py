@@ -25,31 +25,46 @@ from gpu_spawner.hub import upstream
 from gpu_spawner.hub.drafts import node_requirements, placing_settings
 from gpu_spawner.hub.form import GpuForm
 from gpu_spawner.hub.overrides import copied
-from gpu_spawner.hub.site_form import APART_KEY, SiteOptions, may_read_options
+from gpu_spawner.hub.selector import Picked
+from gpu_spawner.hub.site_form import (
+    APART_KEY,
+    CHOOSING_KEYS,
+    TERM_KEYS,
+    SiteKeys,
+    SiteOptions,
+    may_read_options,
+)
 from gpu_spawner.hub.upstream import Settings
 from gpu_spawner.k8s.selectors import Requirement
 
 SCRIPT_FIELD = "gpu-selector-script"
 """The selector's script posts this. It has then shown the profile that the server will have."""
 OFFER_FIELD, COUNT_FIELD = "gpu-offer", "gpu-count"
+_TERM_FIELDS = {key.replace("_", "-"): key for key in TERM_KEYS}
+"""The selector's own names, because the site's form may have a `gpu_duration` too."""
+_SELECTOR_FIELDS = {OFFER_FIELD, COUNT_FIELD, *_TERM_FIELDS}
 _OFFER = re.compile("(?P<gpu_model>.+?)/(?P<gpu_mode>exclusive|shared|mig)/(?P<gpu_mig_profile>.*)")
-_FORM_TERMS = {**HUB_TERMS, "gpu_count": "The number of GPUs"}
+_FORM_TERMS = {**HUB_TERMS, "gpu_count": "The number of GPUs", "gpu_duration": "The duration"}
+_NO_GPU = Request().to_options()
 
 Fields = dict[str, list[str]]
 
 
-def request_from_selector(fields: Fields) -> Request:
+def request_from_selector(fields: Fields, ours: frozenset[str] = REQUEST_KEYS) -> Request:
     """Reads what the selector posted by itself, with no form of the site's. Raises MalformedRequest."""
-    request = _read_request(fields)[0]
+    request = _read_request(fields, ours)[0]
     return request if request.count else Request()
 
 
-def _read_request(fields: Fields) -> tuple[Request, Fields]:
-    """Also returns the fields as a link would have them, with request keys in place of the selector's."""
-    if not fields.keys() & {OFFER_FIELD, COUNT_FIELD}:
+def _read_request(fields: Fields, ours: frozenset[str]) -> tuple[Request, Fields]:
+    """Also returns our fields as a link would have them, with request keys in place of the selector's."""
+    posted, fields = fields, {key: values for key, values in fields.items() if key in ours}
+    if not posted.keys() & {OFFER_FIELD, COUNT_FIELD}:
         return parse_form(fields), fields
-    fields = dict(fields)
-    offers, counts = fields.pop(OFFER_FIELD, []), fields.pop(COUNT_FIELD, [])
+    fields |= {
+        key: fields.get(key, []) + posted[name] for name, key in _TERM_FIELDS.items() if name in posted
+    }
+    offers, counts = posted.get(OFFER_FIELD, []), posted.get(COUNT_FIELD, [])
     if offers in (["none"], ["own"]):
         fields["gpu_count"] = ["0"] if offers == ["none"] else []
         if fields.get("gpu_wait") == ["background"]:  # a server cannot start without its profile's own GPU
@@ -85,16 +100,28 @@ class OptionsReader(GpuForm):
         fields = {key: values for key, values in form_data.items() if key != SCRIPT_FIELD}
         return self._read_options(fields, super().run_options_from_form)
 
-    def options_from_query(self, query_data: Fields) -> Awaitable[dict[str, Any]]:
+    async def options_from_query(self, query_data: Fields) -> dict[str, Any]:
         self.has_left_profile_open = False
-        ours = {
-            key: name for key in query_data if (name := upstream.strip_option_prefix(key)) in REQUEST_KEYS
-        }
+        site = await self.site_keys()
+        ours = {key: name for key in query_data if (name := upstream.strip_option_prefix(key)) in site.ours}
         fields = {ours.get(key, key): values for key, values in query_data.items()}
         read = super().options_from_query
         if getattr(read, "__func__", None) is Spawner.options_from_query:
             read = super().run_options_from_form  # the same, but it also passes `spawner` if that is wanted
-        return self._read_options(fields, read)
+        return await self._read_options(fields, read)
+
+    async def refreshed_gpu_selector(self, fields: Fields) -> str:
+        """For an open form, whose script sends what is picked in it."""
+        picked, is_change = None, any(fields.get("change", ()))
+        if OFFER_FIELD in fields:
+            prefix = f"profile-option-{''.join(fields.get('profile', ()))}--"
+            theirs = (key for key in fields if key == "profile" or key.startswith(prefix))
+            profile = {key.removeprefix(prefix): fields[key][0] for key in theirs}
+            with suppress(MalformedRequest):
+                picked = Picked(
+                    _read_request(fields, REQUEST_KEYS)[0], fields[OFFER_FIELD] == ["own"], profile
+                )
+        return await self.render_gpu_selector(is_change, picked=picked)
 
     async def _read_options(self, fields: Fields, read_site: Callable[[Fields], Any]) -> dict[str, Any]:
         """Checks only that the request is well formed. Admission comes later, when the server starts."""
@@ -103,8 +130,9 @@ class OptionsReader(GpuForm):
         if site.taken:
             return await self._read_site_fields(fields, read_site)
         try:
-            request, fields = _read_request(fields)
-            site_fields = {key: values for key, values in fields.items() if key not in REQUEST_KEYS}
+            ours = site.ours | _SELECTOR_FIELDS if fields.keys() & {OFFER_FIELD, COUNT_FIELD} else site.ours
+            site_fields = {key: values for key, values in fields.items() if key not in ours}
+            request, fields = _read_request(fields, site.ours)
             try:
                 options = await self._read_site_fields(site_fields, read_site)
             except Exception:
@@ -123,15 +151,21 @@ class OptionsReader(GpuForm):
 
     async def _merged(self, request: Request, fields: Fields, sites: dict[str, Any]) -> dict[str, Any]:
         """The site's reader may give our keys too. If they make sense to us, they count as a request."""
-        ours, has_our_keys = request.to_options(), bool(sites.keys() & REQUEST_KEYS)
+        ours, has_our_keys = request.to_options(), bool(sites.keys() & CHOOSING_KEYS)
+        of_profile = chosen_by(sites, await self.gpu_profiles()).defaults if ours != _NO_GPU else {}
+        known = (await self.site_keys()).words | await self.site_terms(sites)
+        # Saved beside ours, a term of the site's could not be told from one of ours later on.
+        is_clash = bool(TERM_KEYS & (sites.keys() - known) or TERM_KEYS & ours.keys() & {*known, *of_profile})
         if request.count:
-            profile = chosen_by(sites, await self.gpu_profiles())
-            is_clash = has_our_keys or profile.defaults.keys() & ours.keys()
+            is_clash = is_clash or has_our_keys or bool(of_profile.keys() & ours.keys())
             return sites | ({APART_KEY: ours} if is_clash else ours)
         if has_our_keys or not any(map(str.strip, fields.get("gpu_count", ()))):
             del ours["gpu_count"]
-        if has_our_keys and upstream.has_own_form(self) and not self._makes_sense(sites):
+        theirs = {key: value for key, value in sites.items() if key in CHOOSING_KEYS}
+        if has_our_keys and upstream.has_own_form(self) and not self._makes_sense(theirs):
             return sites | {APART_KEY: ours}
+        if is_clash:
+            return sites | {APART_KEY: ours | {k: v for k, v in theirs.items() if k not in of_profile}}
         return ours | sites
 
     def _makes_sense(self, options: dict[str, Any]) -> bool:
@@ -168,7 +202,7 @@ class OptionsReader(GpuForm):
                 await super().on_user_options(user_options)
                 return
             mapped = self.apply_user_options if isinstance(self.apply_user_options, dict) else ()
-            site_options = SiteOptions(user_options, mapped)
+            site_options = SiteOptions(user_options, {*mapped, *await self.site_terms(user_options)})
             await super().on_user_options(site_options)
         user_options.update(site_options)
 
@@ -196,7 +230,11 @@ class OptionsReader(GpuForm):
     @property
     def has_site_options(self) -> bool:
         options = self.user_options
-        return isinstance(options, dict) and "profile" not in options and bool(options.keys() - REQUEST_KEYS)
+        return (
+            isinstance(options, dict)
+            and "profile" not in options
+            and bool(options.keys() - (self._site_keys or SiteKeys()).ours)
+        )
 
     def note_settings_before_profile(self) -> None:
         self._before_profile = self._before_profile or placing_settings(self)

@@ -16,8 +16,10 @@ from markupsafe import Markup
 from gpu_spawner.admin.parts import templates_of
 from gpu_spawner.admission.wording import duration, granted
 from gpu_spawner.hub.kept_places import change_url
+from gpu_spawner.hub.selector_terms import describe_end
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.stop_notice import title_of
+from gpu_spawner.hub.times import next_minute, time_tag
 
 HOME_ROUTE = "/gpu/home"
 
@@ -66,15 +68,19 @@ def render_servers(user: User) -> Markup:
 def _describe(spawner: GPUSpawner) -> dict[str, Any]:
     runtime, key = spawner.gpu_runtime, spawner.server_key
     claim = next((each for each in runtime.controller.of_server(key) if each.is_in_line), None)
-    facts = spawner.gpu_facts
+    facts, running = spawner.gpu_facts, runtime.controller.running(key) if spawner.ready else None
+    end = runtime.time_limits.end_of(running) if running else None
     return {
         "spawner": spawner,
         "title": title_of(spawner),
         "holds": facts and granted(facts),
         "claim": claim if claim and claim.standing else None,
         "held_for": claim and claim.state == "held" and duration((claim.held_until or 0) - time.time()),
+        "starts_by": claim and claim.starts_by and time_tag(next_minute(claim.starts_by)),
+        "stop": end and describe_end(end),
+        "is_borrowed": bool(running and running.lease and running.lease.borrowed_at),
         "ending": runtime.kept_places.ending_of(key),
-        "may_have_gpu": spawner.ready and not spawner.gpu_allowance().has_no_gpus,
+        "may_have_gpu": spawner.ready and spawner.may_have_gpus(),
     }
 
 

@@ -48,7 +48,9 @@ class TakesSecondChoice(BaseHandler):
         if spawner and spawner.pending == "spawn" and _posted.get(spawner) != digest:
             await _cancel(spawner)
         if spawner and (spawner.ready or spawner.pending == "spawn"):
-            self._offer_change_later(spawner, is_same=_posted.get(spawner) == digest and not spawner.ready)
+            await self._offer_change_later(
+                spawner, is_same=_posted.get(spawner) == digest and not spawner.ready
+            )
             return
         await maybe_future(super().post(user_name, server_name))
 
@@ -72,23 +74,30 @@ class TakesSecondChoice(BaseHandler):
 
     async def _other_gpu_in_link(self, spawner: GPUSpawner) -> dict[str, Any]:
         """The link's request, unless the server has such GPUs."""
-        fields = {
-            name: self.get_query_arguments(key)
+        keys = {
+            key: name
             for key in self.request.query_arguments
             if (name := key.removeprefix("opt-")) in REQUEST_KEYS
         }
+        if not keys or (site := await spawner.site_keys()).taken:
+            return {}
         with suppress(MalformedRequest):
-            request = parse_form(fields)
-            if request.count and not _has(spawner, request) and not (await spawner.site_keys()).taken:
+            request = parse_form(
+                {name: self.get_query_arguments(key) for key, name in keys.items() if name in site.ours}
+            )
+            if request.count and not _has(spawner, request):
                 return request.to_options()
         return {}
 
-    def _offer_change_later(self, spawner: GPUSpawner, is_same: bool) -> None:
+    async def _offer_change_later(self, spawner: GPUSpawner, is_same: bool) -> None:
         """Leads to the progress page, and once the server runs, to a link for the GPUs that were posted."""
         way_back = {"next": self.get_argument("next")} if self.get_argument("next", "") else {}
         with suppress(MalformedRequest):
             fields = {key: self.get_body_arguments(key) for key in self.request.body_arguments}
-            if not is_same and (request := request_from_selector(fields)).count:
+            if (
+                not is_same
+                and (request := request_from_selector(fields, (await spawner.site_keys()).ours)).count
+            ):
                 way_back = {"next": url_concat(page_url(spawner, "spawn"), way_back | request.to_options())}
         self.redirect(url_concat(page_url(spawner, "spawn-pending"), way_back))
 

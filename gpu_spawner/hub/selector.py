@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -12,10 +12,14 @@ from markupsafe import Markup
 
 from gpu_spawner.admin.parts import templates_of
 from gpu_spawner.admission.offers import Offer
-from gpu_spawner.admission.request import MAX_TEXT, REQUEST_KEYS, Request
+from gpu_spawner.admission.request import MAX_TEXT, Request
+from gpu_spawner.admission.sizing import describe_floor
 from gpu_spawner.admission.wording import duration
+from gpu_spawner.claims.listings import Listing
 from gpu_spawner.gpus.names import select_models, select_vendor
-from gpu_spawner.hub.profile_facts import ProfileFacts, offer_key
+from gpu_spawner.hub.profile_facts import ProfileFacts, key_of, offer_key
+from gpu_spawner.hub.selector_terms import Row, TermsPart
+from gpu_spawner.hub.site_form import APART_KEY, CHOOSING_KEYS
 
 STATIC_FOLDER = Path(__file__).parent / "static"
 # Each count is an option in everyone's form, and one node can advertise any number of GPUs.
@@ -24,7 +28,7 @@ _MOST_LINES_IN_ONE_COLUMN = 8
 _TEMPLATES = templates_of("gpu_spawner.hub")
 _SECTION = Markup('<section id="gpu-selector" class="mb-2" aria-labelledby="gpu-heading"{}>\n{}</section>\n')
 _LAST = Markup(
-    '<div id="gpu-last" class="ms-auto" data-key="{}" data-count="{}">Last time: {} '
+    '<div id="gpu-last" class="ms-auto" data-key="{}" data-count="{}" data-terms="{}">Last time: {} '
     '<button type="button" class="btn btn-sm btn-primary py-0 ms-1" hidden>Pick it again</button></div>\n'
 )
 _REFRESH = Markup(' data-refresh-url="{}"')
@@ -50,6 +54,14 @@ class Choice:
     running_free: int
     """The part of `free` for which no machine has to start."""
     startup: str | None
+    floor: str
+    out_of_service: str | None
+    row: Row | None
+    with_loans: "Choice | None"
+
+    @property
+    def widest(self) -> "Choice":
+        return self.with_loans or self
 
     @property
     def topics(self) -> list[str]:
@@ -68,14 +80,28 @@ class KeptChoice:
     @classmethod
     def of(cls, request: Request, options: Mapping[str, Any]) -> "KeptChoice":
         texts = {k: v for k, v in options.items() if isinstance(v, str) and len(k + v) <= 2 * MAX_TEXT}
-        return cls(request, {k: v for k, v in texts.items() if k not in REQUEST_KEYS and "profile" in texts})
+        ours = CHOOSING_KEYS.union(() if APART_KEY in options else request.to_options())
+        return cls(request, {k: v for k, v in texts.items() if k not in ours and "profile" in texts})
+
+
+@dataclass(frozen=True)
+class Picked:
+    """What an open form has picked."""
+
+    request: Request
+    is_own: bool
+    """Whether that is the profile's own GPUs."""
+    profile: Mapping[str, str]
+
+    @property
+    def key(self) -> str:
+        return key_of(self.request)
 
 
 @dataclass(frozen=True)
 class Setting:
     """All that the form's fields depend on, but for the offers and what is picked."""
 
-    left: int | None
     default_gpus: int
     limit: str | None
     ways: tuple[str, ...]
@@ -86,6 +112,7 @@ class Setting:
     is_change: bool
     has_left_out: bool
     """Whether there are other offers, which the running server's profile cannot have."""
+    terms: TermsPart = TermsPart()  # noqa: RUF009 (it is frozen)
 
 
 @dataclass(frozen=True)
@@ -99,10 +126,12 @@ class Start:
     is_kept: bool = False
 
 
-def _choice(offers: Sequence[Offer], left: int | None) -> Choice:
+def _choice(listings: Sequence[Listing], row: Row | None) -> Choice:
+    listings = [each for each in listings if not each.offer.out_of_service] or listings
+    offers, lent = [each.offer for each in listings], [each.with_loans or each for each in listings]
     known = offers[0].free is not None
-    ever = max(offer.max_count if left is None else min(offer.max_count, left) for offer in offers)
-    ever = min(ever, LARGEST_COUNT)
+    ever = min(max(each.most_by_waiting for each in listings), LARGEST_COUNT)
+    most = min(LARGEST_COUNT, max(offer.max_free or 0 for offer in offers)) if known else ever
     startup = max(offer.startup_seconds or 0 for offer in offers)
     return Choice(
         key=offer_key(offers[0].gpu),
@@ -111,12 +140,16 @@ def _choice(offers: Sequence[Offer], left: int | None) -> Choice:
         memory_gb=sorted({offer.gpu.memory_gb for offer in offers if offer.gpu.memory_gb}),
         total=sum(offer.total for offer in offers),
         free=sum(offer.free or 0 for offer in offers) if known else None,
-        most=min(LARGEST_COUNT, max(offer.max_free or 0 for offer in offers)) if known else ever,
+        most=max(most, 1) if row and row.start == "soon" else most,
         most_by_waiting=ever,
         waiting=max(offer.waiting for offer in offers),
         reserved=any(offer.reserved for offer in offers),
         running_free=sum((offer.free or 0) - offer.startable for offer in offers),
         startup=duration(startup) if startup else None,
+        floor=describe_floor(offers[0].floor),
+        out_of_service=offers[0].out_of_service,
+        row=row,
+        with_loans=_choice(lent, None) if any(each.with_loans for each in listings) else None,
     )
 
 
@@ -143,7 +176,7 @@ def _fitting(choices: Sequence[Choice], request: Request) -> Choice | None:
         and request.mode in (None, gpu.mode)
         and request.mig_profile in (None, gpu.mig_profile)
         and max(choice.memory_gb, default=0) >= (request.min_memory_gb or 0)
-        and 0 < request.count <= choice.most_by_waiting
+        and 0 < request.count <= choice.widest.most_by_waiting
     )
     return next(fitting, None)
 
@@ -154,7 +187,8 @@ def _first_pick(choices: Sequence[Choice], kept: Request | None, setting: Settin
     # A running server that waits for a free GPU would only be asked to confirm once more.
     wait = word if (word := str(kept.wait).lower()) in setting.ways and not setting.is_change else ""
     if choice := _fitting(choices, kept):
-        return Start(choice.key, kept.count, kept.count > choice.most, wait, is_kept=True)
+        most = (choice.widest if setting.terms.picked.borrow else choice).most
+        return Start(choice.key, kept.count, kept.count > most, wait, is_kept=True)
     return Start("" if kept.count else "none") if setting.is_change else Start(wait=wait, is_kept=True)
 
 
@@ -172,22 +206,29 @@ def _columns(models: list[list[Choice]]) -> list[list[list[Choice]]]:
 
 
 def render_selector(
-    offers: Sequence[Offer] | None,
+    listings: Sequence[Listing] | None,
     profiles: Sequence[ProfileFacts],
     setting: Setting,
     kept: KeptChoice | None,
     last: Request | None,
+    answer: tuple[str, Markup] | None,
     script_url: str | None,
     refresh_url: str | None,
 ) -> str:
-    """`offers` is None when the cluster cannot be read."""
+    """`listings` is None when the cluster cannot be read. `answer` says what would come of a choice."""
     choices, fields = _render_fields(
-        None if offers is None else tuple(offers), setting, kept.request if kept else None, _own_gpu(profiles)
+        None if listings is None else tuple(listings),
+        setting,
+        kept.request if kept else None,
+        _own_gpu(profiles),
     )
     if last and (choice := _fitting(choices, last)):
         name, gpu = choice.first.name, choice.first.gpu
         what = {"shared": f"shared {name}", "mig": f"{name}, MIG slice {gpu.mig_profile}"}
-        fields += _LAST.format(choice.key, last.count, what.get(gpu.mode, f"{last.count} {name}"))
+        terms = json.dumps(replace(last.terms, borrow=False).to_options())
+        fields += _LAST.format(choice.key, last.count, terms, what.get(gpu.mode, f"{last.count} {name}"))
+    if answer:
+        fields += _DATA.format("answer", Markup(' data-start="{}"').format(answer[0]), answer[1])
     fields += _DATA.format("profiles", Markup(" data-live"), json.dumps(list(map(vars, profiles))))
     fields += _DATA.format("kept-profile", "", json.dumps(dict(kept.profile) if kept else {}))
     section = _SECTION.format(_REFRESH.format(refresh_url) if refresh_url else "", fields)
@@ -201,12 +242,15 @@ def _own_gpu(profiles: Sequence[ProfileFacts]) -> str | None:
 
 @lru_cache(maxsize=32)  # every open form asks again every few seconds, and most users get the same
 def _render_fields(
-    offers: tuple[Offer, ...] | None, setting: Setting, kept: Request | None, own_gpu: str | None
+    listings: tuple[Listing, ...] | None, setting: Setting, kept: Request | None, own_gpu: str | None
 ) -> tuple[list[Choice], Markup]:
-    groups: dict[str, list[Offer]] = {}
-    for offer in offers or ():
-        groups.setdefault(offer_key(offer.gpu), []).append(offer)
-    choices = [_choice(each, setting.left) for each in groups.values()]
+    """Requests that differ only in their terms are equal, so the terms must come from `setting`."""
+    groups: dict[str, list[Listing]] = {}
+    for listing in listings or ():
+        groups.setdefault(offer_key(listing.offer.gpu), []).append(listing)
+    rows = {row.key: row for row in setting.terms.rows}
+    choices = [_choice(each, rows.get(key)) for key, each in groups.items()]
+    is_any_late = any(row.start == "in_line" for row in rows.values())
     start = _first_pick(choices, kept, setting)
     is_unsure = setting.is_quota_tight or any(each.free is None for each in choices)
     html = _TEMPLATES.get_template("selector.html").render(
@@ -215,10 +259,14 @@ def _render_fields(
         choices=choices,
         start=start,
         own_gpu=own_gpu,
+        picked=setting.terms.picked.to_options(),
         max_wait=duration(setting.max_wait),
         is_unsure=is_unsure,
-        is_scarce=is_unsure or start.is_kept or any(each.most < each.most_by_waiting for each in choices),
-        is_readable=offers is not None,
-        is_simulated=any(offer.simulated for offer in offers or ()),
+        is_scarce=is_unsure
+        or start.is_kept
+        or is_any_late
+        or any(each.most < each.most_by_waiting for each in choices),
+        is_readable=listings is not None,
+        is_simulated=any(each.offer.simulated for each in listings or ()),
     )
     return choices, Markup(html)

@@ -13,6 +13,10 @@ from gpu_spawner.hub.upstream import has_own_form
 APART_KEY = "gpu_request"
 """Where a profile's option or the site's reader has one of our names, the request is saved under this key."""
 
+TERM_KEYS = frozenset({"gpu_duration", "gpu_borrow", "gpu_account"})
+"""A site may have options of these names. They choose no GPU, so the selector is shown beside them."""
+CHOOSING_KEYS = REQUEST_KEYS - TERM_KEYS
+
 _FIELD = re.compile(r"""\bname\s*=\s*["']?(gpu_\w+)(?=["'\s/>])""")
 
 
@@ -31,7 +35,12 @@ class SiteKeys:
     @property
     def taken(self) -> frozenset[str]:
         """The fields that have the name of a request key. Such a form picks GPUs itself, so we hide ours."""
-        return self.fields & REQUEST_KEYS
+        return self.fields & CHOOSING_KEYS
+
+    @property
+    def ours(self) -> frozenset[str]:
+        """The request keys that the form leaves to us."""
+        return REQUEST_KEYS - (self.words & TERM_KEYS)
 
 
 class SiteOptions(dict[str, Any]):

@@ -20,6 +20,17 @@
     const { state, statusUrl, xsrf } = byId("gpu-change").dataset;
     const isSwitching = state === "switching";
 
+    function showPlace({ place, estimated_start: start }) {
+      const turn = byId("gpu-change-turn");
+      byId("gpu-change-place").textContent = place;
+      turn.hidden = !start;
+      if (!start) return;
+      const time = document.createElement("time");
+      time.dateTime = new Date(Math.ceil(Date.parse(start) / 60000) * 60000).toISOString();
+      time.dataset.gpuTime = "";
+      turn.replaceChildren("Your turn comes by about ", time, ".");
+    }
+
     async function look() {
       let news = "The hub is not answering. If it is restarting, this page goes on by itself.";
       try {
@@ -29,7 +40,7 @@
         // Not a reload, which might post the form again.
         if (response.status === 403 || (response.ok && answer.state !== state)) return location.replace(location.href);
         news = answer.message;
-        if (answer.place) byId("gpu-change-place").textContent = answer.place;
+        if (answer.place) showPlace(answer);
       } catch {
         // `news` says so.
       }

@@ -12,10 +12,14 @@
   const last = one("#gpu-last"); // null for someone who has had no GPU
   const waitPart = one("#gpu-wait-part");
   const waits = all("[name=gpu_wait]"); // the best first, and "Do not wait" last
+  const [duration, account, borrow] = ["duration", "account", "borrow"].map((name) => one(`#gpu-${name}`));
   const kept = JSON.parse(one("#gpu-kept-profile").textContent);
   let isStale = false;
   let isKept = "kept" in one("#gpu-models").dataset; // the choice was refused, and has not been changed since
   let chosenWait = one("#gpu-models").dataset.wait;
+  let answer = { question: "", start: "" }; // what the hub last said would come of a choice
+  let asked = ""; // the choice in the latest refresh
+  let latest, timer; // a token of that refresh, and the timer of the next
   let hasChosenProfile = false;
   let leftProfile = null; // the slug that was checked before the script switched to another
 
@@ -24,10 +28,16 @@
   const rowOf = (kind) => rows().find((row) => row.dataset.offer === kind);
   const pickedRow = () => rows().find((row) => one("input", row).checked);
   const chosenKind = () => pickedRow()?.dataset.offer;
-  const most = (row, when) => Number(row ? one("[data-now]", row).dataset[when] : 0);
+  const counts = (row) => (row ? one("[data-now]", row).dataset : { now: 0, ever: 0 });
+      for (const key of ["lentNow", "lentEver"]) delete counts(picked)[key];
+      one("[data-note]", picked)?.remove();
+  const hasLoans = (row) => "lentEver" in counts(row);
+  const most = (row, when, mayBorrow = borrow.checked) =>
+    Number(counts(row)[mayBorrow && hasLoans(row) ? { now: "lentNow", ever: "lentEver" }[when] : when]);
+  const mostEver = (row) => most(row, "ever", true);
 
   function showCount(row, wanted) {
-    const length = Math.max(most(row, "ever"), wanted, 1);
+    const length = Math.max(mostEver(row), wanted, 1);
     // Rebuilding or moving a list that has not changed would close it under the user's pointer.
     if (count.length !== length || count.options[0].text === "1") {
       count.replaceChildren(...Array.from({ length }, (_, i) => new Option(`${i + 1} GPU${i ? "s" : ""}`, i + 1)));
@@ -37,10 +47,33 @@
     count.hidden = length === 1;
   }
 
-  // A GPU that looks free may still be refused. Then waiting is on offer, but is not picked for the user.
-  function showWait(row, isFull) {
+  // The counts cannot tell how long a GPU is free for, or when it will be. Where that matters, the hub is asked.
+  function question() {
+    if (!("asksHub" in one("#gpu-notes").dataset)) return "";
+    const fields = [...new FormData(form)].filter(([name]) => /^(gpu-(offer|count)|profile|profile-option-.*)$/.test(name));
+    const terms = { "gpu-duration": duration.value, "gpu-account": account.value, "gpu-borrow": borrow.checked };
+    return `${new URLSearchParams({ "gpu-offer": "none", ...Object.fromEntries(fields), ...terms, gpu_wait: chosenWait })}`;
+  }
+
+  // What is hidden is disabled too, so that it is left out of the request.
+  function showTerms(row, wanted, start) {
     const profile = own.checked && currentProfile();
-    const isOwnTaken = profile && profile.gets.every((kind) => most(rowOf(kind), "now") < profile.count);
+    const mayGetGpu = row || own.checked || (none.checked && "mayAddGpu" in none.dataset);
+    for (const select of [duration, account]) {
+      // An account may be what brings a GPU into the list.
+      select.disabled = one(`#${select.id}-part`).hidden = !select.length || !(mayGetGpu || select === account);
+    }
+    const [offers, needed] = profile ? [profile.gets.map(rowOf), profile.count] : [[row], wanted];
+    const isTaken = start ? !["now", "soon"].includes(start) : offers.every((each) => most(each, "now", false) < needed);
+    borrow.disabled = one("#gpu-borrow-part").hidden = !(offers.some(hasLoans) && (isTaken || borrow.checked));
+    borrow.required = !borrow.disabled && offers.every((each) => most(each, "ever", false) < needed);
+  }
+
+  // A GPU that looks free may still be refused. Then waiting is on offer, but is not picked for the user.
+  function showWait(row, isFull, start) {
+    const profile = own.checked && currentProfile();
+    const isShort = (kind) => most(rowOf(kind), "now") < profile.count;
+    const isOwnTaken = profile && (start ? start === "in_line" : profile.gets.every(isShort));
     // A kept choice may be "No GPU", if it was a hook that added the GPU.
     const mayBeTaken = isKept || isOwnTaken || ((row || profile) && "unsure" in one("#gpu-notes").dataset);
     const open = waits.filter(({ value }) => (value ? row || value !== "background" : !isFull));
@@ -58,19 +91,26 @@
     const picked = pickedRow();
     if (!picked) wanted = 0;
     for (const row of rows()) {
-      one("input", row).disabled = row !== picked && !most(row, "ever");
+      one("input", row).disabled = row !== picked && !mostEver(row);
       row.classList.toggle("bg-body-secondary", row === picked);
       row.classList.toggle("text-body-secondary", one("input", row).disabled);
     }
     showCount(picked, wanted);
-    const [isFull, isGone] = [wanted > most(picked, "now"), wanted > most(picked, "ever")];
-    const detail = { waits: showWait(picked, isFull && !isGone), count: wanted };
+    const isAnswered = answer.question === question();
+    const start = isAnswered ? answer.start : "";
+    if (question() !== asked && root.dataset.refreshUrl) refresh();
+    one("#gpu-outlook").classList.toggle("invisible", !isAnswered);
+    showTerms(picked, wanted, start);
+    const isShort = start && start !== "never" ? start === "in_line" : wanted > most(picked, "now");
+    const [isFull, isGone] = [picked && isShort, wanted > most(picked, "ever")];
+    const detail = { waits: showWait(picked, isFull && !isGone, start), count: wanted };
     const topics = picked && !isFull ? one("input", picked).getAttribute("aria-describedby").split(" ") : [];
     for (const text of all("[id^=gpu-about-]")) text.hidden = !topics.includes(text.id);
-    if (last) one("button", last).disabled = Number(last.dataset.count) > most(rowOf(last.dataset.key), "ever");
+    if (last) one("button", last).disabled = Number(last.dataset.count) > mostEver(rowOf(last.dataset.key));
 
     let status = isStale ? "The hub is not answering, so these counts may be out of date." : "";
-    if (isGone) status = "Your choice cannot be had now. Pick another.";
+    if (borrow.required && !borrow.checked && wanted <= mostEver(picked)) status = "To have this, agree to borrow it.";
+    else if (isGone) status = "Your choice cannot be had now. Pick another.";
     else if (isFull) status = `Your choice is not free now.${waits.length > 2 ? " How do you want to wait?" : ""}`;
     say("#gpu-status", whyNotProfile() || status);
     root.dispatchEvent(new CustomEvent("gpu-choice", { bubbles: true, detail }));
@@ -194,8 +234,25 @@
 
   const renew = (shown, fresh) => shown.isEqualNode(fresh) || shown.replaceWith(fresh.cloneNode(true));
 
+  // What is picked in a list stays, even if it is no longer on offer: the hub then says why it refuses.
+  function renewOptions(select, fresh) {
+    const { value } = select;
+    const options = [...fresh.options].map((each) => new Option(each.text, each.value));
+    if (value && !options.some((each) => each.value === value)) options.push(select.selectedOptions[0]);
+    const texts = (list) => JSON.stringify([...list].map((each) => each.text));
+    if (texts(options) === texts(select.options)) return;
+    select.replaceChildren(...options);
+    select.value = value;
+  }
+
   // The inputs stay, and so do the user's choice and the keyboard focus.
-  function merge(fresh) {
+  function merge(fresh, question) {
+    window.gpuLocalTimes?.(fresh);
+    for (const element of all("[data-without-script]", fresh)) element.remove();
+    const said = one("#gpu-answer", fresh);
+    answer = { question, start: said?.dataset.start ?? "" };
+    if (one("#gpu-outlook").innerHTML !== (said?.innerHTML ?? "")) one("#gpu-outlook").replaceChildren(...(said?.childNodes ?? []));
+    for (const select of [duration, account]) renewOptions(select, one(`#${select.id}`, fresh));
     for (const part of all("[data-live]", fresh)) renew(one(`#${part.id}`), part);
     const [picked, focused] = [pickedRow(), document.activeElement];
     const isSameList = keys(fresh) === listed;
@@ -219,25 +276,31 @@
     focused.focus({ preventScroll: true });
   }
 
+  // A new choice begins a refresh at once, and the answer to an earlier one is then dropped.
   async function refresh() {
+    clearTimeout(timer);
+    const mine = (latest = {});
+    const choice = (asked = question());
     if (!document.hidden) {
       try {
         const query = new URL(form.getAttribute("action"), location).searchParams;
         const token = query.getAll("_xsrf").pop() ?? form.elements._xsrf?.value;
-        const response = await fetch(root.dataset.refreshUrl, {
+        const response = await fetch(root.dataset.refreshUrl + (choice && `&${choice}`), {
           headers: { "X-XSRFToken": token },
           signal: AbortSignal.timeout(10000),
         });
         const { html } = await response.json();
-        merge(new DOMParser().parseFromString(html, "text/html").getElementById("gpu-selector"));
+        if (mine !== latest) return;
+        merge(new DOMParser().parseFromString(html, "text/html").getElementById("gpu-selector"), choice);
         isStale = false;
       } catch {
+        if (mine !== latest) return;
         isStale = true;
       }
-      showOwnGpu();
-      update();
     }
-    setTimeout(refresh, REFRESH_MS);
+    timer = setTimeout(refresh, REFRESH_MS);
+    showOwnGpu();
+    update();
   }
 
   let listed = keys(root); // as the hub last gave them, which is without a picked offer that has gone
@@ -249,6 +312,13 @@
     one("button", last).hidden = false;
     one("button", last).addEventListener("click", () => {
       one("input", rowOf(last.dataset.key)).checked = true;
+      const terms = JSON.parse(last.dataset.terms);
+      for (const select of [duration, account]) {
+        const value = terms[select.name.replace("-", "_")] ?? "";
+        const isListed = [...select.options].some((each) => each.value === value);
+        if (value && !isListed && select === duration) select.add(new Option(value, value));
+        if (isListed || select === duration) select.value = value;
+      }
       choose(Number(last.dataset.count));
     });
   }
@@ -256,7 +326,7 @@
     if (waits.includes(target)) {
       chosenWait = target.value;
       update();
-    } else if (target === count) choose();
+    } else if ([count, duration, account, borrow].includes(target)) choose();
     else choose(Math.max(1, Math.min(count.value, most(pickedRow(), "now"))));
   });
   for (const type of ["click", "change"]) {
@@ -289,5 +359,5 @@
   drawing.observe(form, { childList: true, subtree: true });
   document.addEventListener("readystatechange", passKeptProfileToFancyProfiles, { once: true });
   window.addEventListener("load", startWithProfiles);
-  if (root.dataset.refreshUrl) setTimeout(refresh, REFRESH_MS);
+  if (root.dataset.refreshUrl && !latest) timer = setTimeout(refresh, REFRESH_MS);
 })();
