@@ -32,7 +32,9 @@ from gpu_spawner.hub.home import page_url, server_in_scope
 from gpu_spawner.hub.kept_places import CHANGE_ROUTE, change_url
 from gpu_spawner.hub.reasons import ErrorHasReason
 from gpu_spawner.hub.runtime import Runtime
+from gpu_spawner.hub.selector_terms import describe_end
 from gpu_spawner.hub.spawner import GPUSpawner
+from gpu_spawner.hub.times import next_minute, time_tag
 from gpu_spawner.hub.upstream import refusal_error, refusal_status
 
 CHANGE_API_ROUTE = f"/api{CHANGE_ROUTE}"
@@ -184,6 +186,8 @@ class ChangePageHandler(RuntimeHandler[Runtime]):
         status, controller = status_of(spawner), self.runtime.controller
         claim, pod = controller.change_of(spawner.server_key), controller.pod_of(spawner.server_key)
         has_choice = spawner.ready and not spawner.gpu_switch and not (await spawner.site_keys()).taken
+        running = controller.running(spawner.server_key)
+        end = self.runtime.time_limits.end_of(running) if running else None
         whose = change_url(spawner).partition("?")[2]
         page = await self.render_template(
             "gpu-spawner/change.html",
@@ -193,6 +197,8 @@ class ChangePageHandler(RuntimeHandler[Runtime]):
             is_done=bool(self.get_argument("done", "")),
             holds=pod and gpus(pod.gpus, (pod.grant or {}).get("model") or ""),
             held_for=claim and claim.held_until and duration(max(1, claim.held_until - time.time())),
+            starts_by=claim and claim.starts_by and time_tag(next_minute(claim.starts_by)),
+            stop=end and describe_end(end),
             selector=has_choice and Markup(await spawner.render_gpu_selector(is_change=True, start=start)),
             own_url=self._own_url(spawner),
             way_back=self._way_back(spawner),

@@ -24,6 +24,7 @@ from gpu_spawner.gpus import hardware
 from gpu_spawner.hub import upstream
 from gpu_spawner.hub.form_fields import OptionsReader
 from gpu_spawner.hub.kept_places import cancel_url
+from gpu_spawner.hub.selector_terms import describe_end
 from gpu_spawner.hub.times import clock, iso, next_minute, time_tag
 from gpu_spawner.k8s.tree import Object, get
 
@@ -33,11 +34,6 @@ ABANDONED_SECONDS = 5
 
 # KubeSpawner's own timeout strays by a tenth from `start_timeout`, and must not come before ours.
 _TIMEOUT_MARGIN = 1.2
-_WHEN = {
-    "booking": "when its GPUs are booked for a group",
-    "booking_over": "when your group's booking ends",
-    "waiter": "when someone in line needs its GPUs",
-}
 _RAW = Markup('<details class="small text-body-secondary"><summary>Kubernetes says</summary>{}</details>')
 _ESTIMATE = Markup('<span data-gpu-estimate="{}"></span>')
 _CANCEL = Markup(' <a href="{}" class="gpu-cancel">Cancel</a>')
@@ -127,8 +123,7 @@ class Launch:
         return self.claim
 
     def is_background_wait(self, request: Request) -> bool:
-        """A turn is taken by a route of ours, and a scheduler's queue can only hold a pod."""
-        return request.wait == "background" and self.spawner.has_gpu_routes and not self.config.pod.scheduler
+        return request.wait == "background" and self.spawner.can_wait_in_background
 
     def go_on_without_gpu(self) -> None:
         """Leaves the claim in line for the running server, and makes this a spawn that has none."""
@@ -208,7 +203,7 @@ class Launch:
             notice = duration(self.config.warn_before)
             self.tell(f"Your GPUs are borrowed. Their owners can take them back, with a warning of {notice}.")
         if (end := lease.latest_end) and end.at < time.time() + (lease.seconds or inf):
-            self.tell(f"Your server will be stopped at {clock(end.at)}, {_WHEN[end.reason]}.", at=end.at)
+            self.tell(f"Your server {describe_end(end).striptags()}", at=end.at)
         elif lease.seconds:
             self.tell(f"Your server will be stopped {exact_duration(lease.seconds)} after it is ready.")
 

@@ -19,7 +19,7 @@ from gpu_spawner.admission.request import (
 from gpu_spawner.admission.wording import listing
 from gpu_spawner.hub.drafts import profiles_of
 from gpu_spawner.hub.form_fields import OptionsReader
-from gpu_spawner.hub.site_form import APART_KEY, may_read_options
+from gpu_spawner.hub.site_form import APART_KEY, CHOOSING_KEYS, TERM_KEYS, may_read_options
 from gpu_spawner.hub.upstream import Settings
 
 
@@ -50,6 +50,7 @@ async def read_options(spawner: OptionsReader) -> Asked:
     elif options != {"gpu_count": 0}:
         profile = profile_of(saved, await profiles_of(spawner))
         options = _without_profile_options(options, profile)
+        options = {key: value for key, value in options.items() if key not in REQUEST_KEYS - site.ours}
         check_spelling(options.keys() - site.words - spawner.keys_from_site_form, may_read_options(spawner))
     request = parse_request(options)
     has_count = str(options.get("gpu_count", "")).strip() not in ("", "None")
@@ -62,10 +63,12 @@ async def options_with(spawner: OptionsReader, request: Request) -> Settings:
     """The server's saved options, with this request in place of the last."""
     saved = spawner.saved_options()
     of_profile = chosen_by(saved, await spawner.gpu_profiles()).defaults.keys()
-    ours = {APART_KEY} if APART_KEY in saved else REQUEST_KEYS - of_profile
+    asked = request.to_options()
+    site_terms = await spawner.site_terms(saved | asked)
+    ours = {APART_KEY} if APART_KEY in saved else REQUEST_KEYS - of_profile - site_terms
     sites = {key: value for key, value in saved.items() if key not in ours}
-    is_clash = (sites.keys() | of_profile) & REQUEST_KEYS
-    return sites | ({APART_KEY: request.to_options()} if is_clash else request.to_options())
+    is_clash = (sites.keys() | of_profile) & CHOOSING_KEYS or (sites.keys() & TERM_KEYS) - site_terms
+    return sites | ({APART_KEY: asked} if is_clash or site_terms & asked.keys() else asked)
 
 
 def profile_of(options: Mapping[str, Any], profiles: list[Settings]) -> Settings:

@@ -42,8 +42,8 @@ class SelectorHandler(GpuApiHandler[Runtime]):
         """Renders the selector again for an open form, which may be an admin's for someone else's server."""
         user, server = _whose(self, "read:servers")
         spawner = user.spawners.get(server) or user.spawner
-        is_change = bool(self.get_argument("change", ""))
-        self.write(json.dumps({"html": await spawner.render_gpu_selector(is_change)}))
+        fields = {key: self.get_query_arguments(key) for key in self.request.query_arguments}
+        self.write(json.dumps({"html": await spawner.refreshed_gpu_selector(fields)}))
 
 
 class CancelHandler(RuntimeHandler[Runtime]):

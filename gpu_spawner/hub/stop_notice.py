@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from gpu_spawner.admission.wording import granted
 from gpu_spawner.hub.stop_reasons import reason_of, restarted_for_memory, told
+from gpu_spawner.hub.times import iso
 from gpu_spawner.hub.upstream import has_own_form, spawn_future
 from gpu_spawner.k8s.tree import Object
 
@@ -20,6 +21,7 @@ RESTART_ROUTE = "/gpu/restart"
 
 _GRANT_KEY, _STOP_KEY, _IDLE_STOP_KEY = "gpu_grant", "gpu_stopped", "gpu_reclaimed"
 _NOTICE = Markup('<div class="alert alert-info gpu-stopped"><p class="mb-0">{} {}</p>{}</div>')
+_DATE = Markup('<time datetime="{}" data-gpu-time="date">{}</time>')
 _BUTTONS = Markup(
     '<div class="d-flex flex-wrap gap-2 mt-2"><a class="btn btn-primary" href="{}">Resume with {}</a> '
     '<a class="btn btn-secondary" href="{}">Resume without a GPU</a></div>'
@@ -70,14 +72,14 @@ class StopNotice(KubeSpawner):
             url = f"{url_path_join(self.hub.base_url, RESTART_ROUTE)}?{urlencode(query)}"
             what = granted(stop["grant"]) if "grant" in stop else "the same GPU"
             buttons = _BUTTONS.format(f"{url}&gpu=same", what, f"{url}&gpu=none")
-        return _NOTICE.format(title_of(self), told(stop, _when(stop["at"])), buttons)
+        return _NOTICE.format(title_of(self), _dated(told(stop, _when(stop["at"])), stop["at"]), buttons)
 
     def restart_notice(self) -> str:
         """Kubernetes restarts a killed container in its pod, and the hub then sees no stop."""
         if not (self.gpu_facts and (killed_at := restarted_for_memory(self._watched_pod()))):
             return ""
-        when = _when(datetime.fromisoformat(killed_at).timestamp())
-        return f"It ran out of memory (RAM) on {when}, and was restarted with no kernels."
+        at = datetime.fromisoformat(killed_at).timestamp()
+        return _dated(f"It ran out of memory (RAM) on {_when(at)}, and was restarted with no kernels.", at)
 
     def _watched_pod(self) -> Object | None:
         return (
@@ -141,6 +143,11 @@ class StopNotice(KubeSpawner):
 
 def _when(seconds: float) -> str:
     return time.strftime("%d %B at %H:%M UTC", time.gmtime(seconds)).lstrip("0")
+
+
+def _dated(sentence: str, at: float) -> Markup:
+    """Marks the time in it, which the page's script then shows in the user's own zone."""
+    return Markup.escape(sentence).replace(_when(at), _DATE.format(iso(at), _when(at)), 1)
 
 
 def title_of(spawner: Any) -> str:

@@ -61,7 +61,7 @@ def get(user, path, **options):
 
 
 def words(page):
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.text)).split())
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page.text.replace("</time>", ""))).split())
 
 
 def link(page, text):
