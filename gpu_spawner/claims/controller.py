@@ -136,7 +136,7 @@ class Controller:
     def plan(self, key: ServerKey | None = None, calendar: Calendar | None = None) -> Plan:
         """A new plan, as a new request of that server would find it. Changing it changes nothing else."""
         claims, snapshot = self._for_newcomer(key)
-        plan = plan_for_newcomer(claims, snapshot, self.config, calendar or self._calendar, time.time())
+        plan = Plan(claims, snapshot, self.config, calendar or self._calendar, time.time())
         for own in plan.ends_of(key) if key else ():
             plan.table.remove(own)
         return plan

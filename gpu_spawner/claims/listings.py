@@ -29,7 +29,7 @@ def find_listings(
 ) -> list[Listing]:
     """`allowances` are those of the accounts that may pay."""
     found = _under_any(outlook, drafts, list(allowances))
-    borrowing = [lent for each in allowances if (lent := with_loans(each, outlook.config))]
+    borrowing = list(filter(None, (with_loans(each, outlook.config) for each in allowances)))
     for gpu, lent in _under_any(outlook, drafts, borrowing).items():
         own = found.get(gpu)
         if own and own.offer.out_of_service and not lent.offer.out_of_service:

@@ -67,8 +67,8 @@ class Outlook:
 
     def of(self, claim: Claim, allowance: Allowance) -> Prospect:
         """`allowance` counts what the user's other servers hold."""
-        assert claim.ask
         claim = replace(claim, has_waited=not claim.has_spawn)  # It gets its GPUs by way of the line.
+        assert claim.ask
         usual = paying_for(claim, allowance, lambda each: each, self.snapshot, self.config)
         if isinstance(usual, Refusal):
             return Prospect("never", allowance, why_never=usual.message)

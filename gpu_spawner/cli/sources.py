@@ -41,7 +41,8 @@ def read_source(path: str, check: Check = lambda config: None) -> Source:
 
 def named_groups(config: GpuConfig) -> set[str]:
     return {
-        *(group for rule in (*config.limits, *config.reservations) for group in rule.groups or ()),
+        *(group for rule in config.limits for group in rule.groups or ()),
+        *(group for reservation in config.reservations for group in reservation.groups),
         *config.accounts,
         *(config.idle.exempt_groups if config.idle else ()),
         *(config.pod.scheduler.group_queues if config.pod.scheduler else ()),

@@ -48,11 +48,11 @@ class _MeBase(RuntimeHandler[Runtime]):
             "bookings": list(map(_booking, controller.calendar.of_member(allowance.groups, now))),
             "week_ends_at": iso(next_week(now)),
             "month_ends_at": iso(next_month(now)),
-            "servers": list(map(self._server, claims)) if is_counted else None,
+            "servers": list(map(self._describe, claims)) if is_counted else None,
             "usage": usage,
         }
 
-    def _server(self, claim: Claim) -> dict[str, Any]:
+    def _describe(self, claim: Claim) -> dict[str, Any]:
         pod, standing = claim.pod, claim.standing if claim.is_in_line else None
         what = standing.want.what if standing else granted(pod.grant) if pod and pod.grant else None
         end = self.runtime.time_limits.end_of(claim) if claim.state == "running" else None

@@ -75,9 +75,10 @@ def _priority_classes(priorities: Mapping[str, Priority]) -> Iterator[Object]:
 def _pods(saved: Saved, nodes: Mapping[str, Object]) -> Iterator[Object]:
     """A pod with devices keeps its name, so that it can be deleted. The others of a node become one."""
     manifests = {
-        f"{text_at(each, 'metadata', 'namespace') or 'default'}.{text_at(each, 'metadata', 'name') or n}": each
+        f"{text_at(about, 'namespace') or 'default'}.{text_at(about, 'name') or n}": each
         for n, (kind, each) in enumerate(saved)
         if kind == "pod"
+        for about in [each.get("metadata")]
     }
     held: dict[tuple[str, str, str], Counter[str]] = {}
     for name, manifest in manifests.items():

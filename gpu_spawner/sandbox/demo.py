@@ -30,8 +30,6 @@ c.JupyterHub.template_vars = {
     "The nodes, their GPUs and the autoscaler are simulated.",
     "announcement_spawn": "",  # the selector says it
 }
-c.KubeSpawner.volumes = [{"name": "home", "nfs": {"server": "simulated", "path": "/"}}]
-c.KubeSpawner.volume_mounts = [{"name": "home", "mountPath": str(pathlib.Path("../homes").resolve())}]
 c.KubeSpawner.default_url = "/lab"
 c.KubeSpawner.tolerations = [  # as Zero to JupyterHub has them
     {"key": key, "value": "user", "effect": "NoSchedule"}

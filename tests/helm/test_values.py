@@ -153,6 +153,7 @@ RUNNING = {
         nvidia_node("running", "NVIDIA-A100-SXM4-40GB", 40960, 2, taints=["nvidia-gpu=server:NoSchedule"]),
         ("A100-SXM4-40GB", 2),
     ),
+    "university": (nvidia_node("running", "NVIDIA-L40S", 46068, 2), ("L40S", 2)),
 }
 
 
