@@ -29,8 +29,6 @@
   const pickedRow = () => rows().find((row) => one("input", row).checked);
   const chosenKind = () => pickedRow()?.dataset.offer;
   const counts = (row) => (row ? one("[data-now]", row).dataset : { now: 0, ever: 0 });
-      for (const key of ["lentNow", "lentEver"]) delete counts(picked)[key];
-      one("[data-note]", picked)?.remove();
   const hasLoans = (row) => "lentEver" in counts(row);
   const most = (row, when, mayBorrow = borrow.checked) =>
     Number(counts(row)[mayBorrow && hasLoans(row) ? { now: "lentNow", ever: "lentEver" }[when] : when]);
@@ -265,6 +263,8 @@
       const group = picked.parentElement;
       for (const row of rows(group)) if (row !== picked) row.remove();
       Object.assign(one("[data-now]", picked).dataset, { now: 0, ever: 0 });
+      for (const key of ["lentNow", "lentEver"]) delete counts(picked)[key];
+      one("[data-note]", picked)?.remove();
       one("[data-free]", picked).textContent = "no longer on offer";
       list.lastElementChild.append(group);
     }
