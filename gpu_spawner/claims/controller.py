@@ -17,6 +17,7 @@ from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import Claim, RunningPod, ServerKey, Transition, id_of, with_pod, without_pod
 from gpu_spawner.claims.counts import Claims, Held, for_newcomer, running_places
 from gpu_spawner.claims.extensions import why_not_extend
+from gpu_spawner.claims.outlook import plan_for_newcomer
 from gpu_spawner.claims.plan import Plan, has_slots
 from gpu_spawner.claims.turns import TURN_SECONDS
 from gpu_spawner.cluster.lease import End
@@ -133,10 +134,10 @@ class Controller:
             self._views[key] = view
         return view.snapshot
 
-    def plan(self, key: ServerKey | None = None, calendar: Calendar | None = None) -> Plan:
+    def plan(self, key: ServerKey | None = None) -> Plan:
         """A new plan, as a new request of that server would find it. Changing it changes nothing else."""
         claims, snapshot = self._for_newcomer(key)
-        plan = Plan(claims, snapshot, self.config, calendar or self._calendar, time.time())
+        plan = plan_for_newcomer(snapshot, claims, self.config, self._calendar, time.time())
         for own in plan.ends_of(key) if key else ():
             plan.table.remove(own)
         return plan

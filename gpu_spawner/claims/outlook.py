@@ -4,7 +4,8 @@ It follows the path that `rules.py` takes for a new claim, but in the plan as th
 costs no pass along the line, and all open forms can share one.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from math import inf
@@ -24,6 +25,7 @@ from gpu_spawner.claims.timetable import Slot, Span, Timetable
 from gpu_spawner.claims.ways import Way, booked_way, on_loan, usual_way
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.pools import may_grow
+from gpu_spawner.cluster.room import Place
 from gpu_spawner.cluster.snapshot import Snapshot, Want
 from gpu_spawner.config.schema import GpuConfig
 
@@ -48,6 +50,15 @@ class Prospect(NamedTuple):
     is_recall: bool = False
     """Whether borrowers would be stopped for it."""
     why_never: str = ""
+
+
+def plan_for_newcomer(
+    snapshot: Snapshot, claims: Claims, config: GpuConfig, calendar: Calendar, now: float
+) -> Plan:
+    """`snapshot` is from `for_newcomer`. As in `step`, bookings and slots come before what it keeps."""
+    plan = Plan(claims, replace(snapshot, kept=()), config, calendar, now)
+    plan.keep(snapshot.kept)
+    return plan
 
 
 class Outlook:
@@ -103,7 +114,8 @@ class Outlook:
 
         def work_out() -> Snapshot:
             with plan.without(plan.slots_of([occurrence.booking])):
-                return replace(plan.snapshot, kept=[*plan.snapshot.kept, *plan.table.out_of_reach(self.now)])
+                kept = [*plan.snapshot.kept, *self._freed_from_line(), *plan.table.out_of_reach(self.now)]
+            return replace(plan.snapshot, kept=kept)
 
         return self._once(("snapshot", occurrence), work_out)
 
@@ -259,10 +271,27 @@ class Outlook:
         def work_out() -> Result:
             if not (plan := self.plan):
                 return answer(Timetable(self.snapshot.left, self.now))
-            with plan.without(plan.slots_of(way.bookings)):
+            with plan.without(plan.slots_of(way.bookings)), self._ahead_of_line(plan, is_first):
                 return answer(plan.table)
 
-        return self._once((question, way.places, way.bookings), work_out)
+        is_first = way.lease.booked_until is not None
+        return self._once((question, way.places, way.bookings, is_first), work_out)
+
+    @contextmanager
+    def _ahead_of_line(self, plan: Plan, is_first: bool) -> Iterator[None]:
+        """A booking's members are decided before any room is kept for the line."""
+        snapshot, freed = plan.snapshot, self._freed_from_line() if is_first else []
+        plan.keep(freed)
+        try:
+            yield
+        finally:
+            plan.keep([place.given_back() for place in freed])
+            plan.snapshot = snapshot
+
+    def _freed_from_line(self) -> list[Place]:
+        return [
+            place.given_back() for claim in self._line if claim.standing for place in claim.standing.keeps
+        ]
 
     def _once(self, key: Hashable, work_out: Callable[[], Result]) -> Result:
         if key not in self._known:

@@ -5,8 +5,9 @@ may start that would still be running in a slot's room, and anything else may, w
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from math import inf
 
@@ -106,6 +107,13 @@ class Plan:
         finally:
             for key, slot in slots.items():
                 self.table.put(key, slot)
+
+    def keep(self, places: Sequence[Place]) -> None:
+        """Keeps room for good, and leaves the slots as they are."""
+        for place in places:
+            self.table.room.keep(place)
+            self.table.touch(place.node.name)
+        self.snapshot = replace(self.snapshot, kept=[*self.snapshot.kept, *places])
 
     def slots_of(self, bookings: Iterable[Booking]) -> list[Hashable]:
         return [key for booking in bookings for key in self._booked.get(booking, ())]

@@ -9,8 +9,8 @@ import pytest
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.counts import Held, for_newcomer
 from gpu_spawner.claims.listings import booked_by_others, find_listings
-from gpu_spawner.claims.outlook import Outlook
-from gpu_spawner.claims.plan import Plan, needs_plan
+from gpu_spawner.claims.outlook import Outlook, plan_for_newcomer
+from gpu_spawner.claims.plan import needs_plan
 from gpu_spawner.claims.rules import step
 from gpu_spawner.cluster.pods import Demand
 from tests.support.nodes import a100, t4
@@ -29,7 +29,7 @@ def outlook_of(world):
     """As the controller's `snapshot` and `plan` give it."""
     snapshot, plan = for_newcomer(world.snapshot, world.claims), None
     if needs_plan(world.claims, world.calendar, world.now):
-        plan = Plan(world.claims, snapshot, world.config, world.calendar, world.now)
+        plan = plan_for_newcomer(snapshot, world.claims, world.config, world.calendar, world.now)
         snapshot = replace(snapshot, kept=[*snapshot.kept, *plan.table.out_of_reach(world.now)])
     return Outlook(world.claims, snapshot, plan, world.config, world.calendar, world.now)
 
@@ -208,3 +208,23 @@ def test_offers_follow_the_account_and_are_the_union_without_one():
         {"A100": 3},
         {"A100": 3, "T4": 1},
     ]
+
+
+def test_room_kept_for_a_waiter_without_a_time_takes_nothing_from_bookings_or_earlier_waiters():
+    world = Simulation(a100("a", 4), config={"max_wait": "9h"}, groups={"s0": ["class"]})
+    world.ask("endless")
+    world.book("class", 1, (0, 9 * HOUR), model="a100")
+    world.ask("short", duration="1h")
+    world.wait("earlier", 2, duration="1h")
+    world.wait("blocked", 4)
+    assert world.claims["blocked"].standing.keeps
+    plan = outlook_of(world).plan
+    assert not plan.shortfall
+    assert plan.table.slots["earlier"].start == world.claims["earlier"].starts_by == world.end("short").at
+
+    outlook = outlook_of(world)
+    for user, start in (("x", "in_line"), ("s0", "now"), ("y", "in_line")):
+        assert outlook.of(new_claim(world, user, duration="5m"), allowance_of(world, user)).start == start
+    assert counts(listings_of(world, "s0")["A100"])[0] == 1
+    assert counts(listings_of(world, "x")["A100"])[0] == 0
+    assert [world.ask(user, duration="5m") for user in ("x", "s0")] == ["taken", "a"]
