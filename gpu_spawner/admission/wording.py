@@ -18,16 +18,16 @@ _FLAGS = {
     "gpu_borrow": "--borrow",
     "gpu_account": "--account",
 }
-Terms = Mapping[str, str]
+Vocabulary = Mapping[str, str]
 """A front end's words for the placeholders that any `Message` may use."""
-HUB_TERMS: Terms = {
+HUB_TERMS: Vocabulary = {
     **{key: key for key in _FLAGS},
     "pod": "server",
     "author": "site",
     "cluster": "This cluster",
     "ask_for_none": "",
 }
-COMMAND_TERMS: Terms = {**HUB_TERMS, **_FLAGS, "ask_for_none": ", so --count must be 0"}
+COMMAND_TERMS: Vocabulary = {**HUB_TERMS, **_FLAGS, "ask_for_none": ", so --count must be 0"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Message:
     """The template for a user of the hub, who may know only the form, and neither keys nor Kubernetes."""
 
 
-def worded(message: Message | str, terms: Terms = HUB_TERMS) -> str:
+def worded(message: Message | str, terms: Vocabulary = HUB_TERMS) -> str:
     if isinstance(message, str):
         return message
     facts = {
