@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from sqlalchemy import insert, select
 
-from gpu_spawner.admission.request import Request
+from gpu_spawner.admission.request import Request, Terms
 from gpu_spawner.claims.asks import ChosenGpus, Draft, OwnGpus
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.store import read_line, write_line
@@ -30,7 +30,8 @@ DEMAND = Demand(
     preferred=((100, Term((POOL,))),),
     volumes=((Term((), (Requirement("metadata.name", "In", ("a100",)),)),),),
 )
-REQUEST = Request(count=2, model="a100", mode="exclusive", min_memory_gb=39.5, wait="background")
+TERMS = Terms(duration=5400, borrow=True, account="vision")
+REQUEST = Request(count=2, model="a100", mode="exclusive", min_memory_gb=39.5, wait="background", terms=TERMS)
 RESTORED = {"has_waited": True, "has_spawn": False}
 CLAIMS = [
     Claim(
@@ -38,6 +39,8 @@ CLAIMS = [
         ask=ChosenGpus(REQUEST, (Draft(("A100",), DEMAND, frozenset({POOL})),)),
         joined_at=1772443800.5,
         is_change=True,
+        starts_by=1772451000,
+        starts_on="a100",
         **RESTORED,
     ),
     Claim(
@@ -64,7 +67,8 @@ def test_the_first_releases_database_gains_a_line_that_is_read_and_written_whole
     database = Database(url)
     assert read_line(database, LOG) == []
     store(database, ROWS[::-1])
-    assert read_line(database, LOG) == CLAIMS
+    assert (line := read_line(database, LOG)) == CLAIMS
+    assert line[0].ask.terms == TERMS  # They are left out of comparisons.
 
     write_line(database, CLAIMS)
     with database.transaction() as connection:

@@ -1,4 +1,4 @@
-"""The metrics of the first release, which dashboards and alerts name."""
+"""The metrics, which dashboards and alerts name."""
 
 import re
 
@@ -10,7 +10,9 @@ KIND = "mig_profile mode model"
 STATES = ("capacity", "free", "busy", "idle", "unknown_use", "foreign", "promised", "hidden")
 UNLABELLED = (
     "hidden_nodes waiting_servers longest_wait_seconds pending_servers reclaims_total dry_run_reclaims_total "
-    "ledger_writing ledger_unwritten_records wait_seconds_count wait_seconds_sum"
+    "ledger_writing ledger_unwritten_records wait_seconds_count wait_seconds_sum background_waiting_servers "
+    "held_servers longest_blocked_wait_seconds config_valid config_needs_restart "
+    "config_loaded_timestamp_seconds"
 )
 LABELS = {
     **{f"{state}_gpus": KIND for state in STATES},
@@ -22,7 +24,7 @@ LABELS = {
 }
 VALUES = {
     "reason": "malformed impossible limit taken no_room out_of_service unavailable line_full cancelled "
-    "timed_out quota pod_failed",
+    "timed_out quota pod_failed booked",
     "watch": "nodes pods servers",
 }
 

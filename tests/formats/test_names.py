@@ -1,6 +1,7 @@
-"""The public names of the first release. More may be added, and none of these may go."""
+"""The public names. More may be added, and none of these may go."""
 
 import inspect
+from functools import reduce
 from importlib.metadata import entry_points
 
 import click
@@ -15,13 +16,17 @@ from gpu_spawner.lab.routes import routes
 
 CONFIG_KEYS = {
     "": "tolerate keep_cpu_tolerations watch models pod resources limits reservations pools max_wait "
-    "max_waiting ledger_url sharing idle",
-    "models": "label description override",
-    "pod": "runtime_class shm_size override scheduler",
+    "max_waiting ledger_url sharing idle model_label accounts hold_for warn_before",
+    "models": "label description override images per_gpu price_per_hour",
+    "models.per_gpu": "cpu memory",
+    "pod": "runtime_class shm_size override scheduler allow_host_ipc images",
     "pod.scheduler": "kind queue group_queues",
-    "limits": "groups users max_gpus models modes default_gpus group_max_gpus gpu_hours_per_week",
-    "reservations": "name groups taint",
-    "pools": "model per_node node_selector max_nodes startup resource mode mig_profile memory_gb taints",
+    "limits": "groups users max_gpus models modes default_gpus group_max_gpus gpu_hours_per_week "
+    "max_duration default_duration",
+    "reservations": "name groups taint node_selector lend",
+    "accounts": "budget_per_month",
+    "pools": "model per_node node_selector max_nodes startup resource mode mig_profile memory_gb taints "
+    "sharing",
     "sharing": "name model node_selector strategy replicas mig_layout rename fail_requests_greater_than_one",
     "idle": "stop_after warn_before exempt_groups only_when_needed dry_run",
 }
@@ -30,14 +35,22 @@ SITES_POD = "--priority-class --node-selector --tolerate"
 KIND = "--model --mode --mig-profile --reservation"
 FLAGS = {
     "check": "--framework --timeout --json",
-    "demo": "--port --password",
+    "demo": "--port --password --config --from",
     "doctor": f"{CLUSTER} {SITES_POD} --namespace -n --service-account --json",
     "inject": f"{CLUSTER} {KIND} FILE --count --min-memory-gb --container --from",
     "inventory": f"{CLUSTER} {SITES_POD} --from --json",
     "release": "",
     "reserve": f"{CLUSTER} {SITES_POD} NAME --model --gpus --mode --release --list --dry-run --yes -y",
+    "run": "COMMAND --hub --model --count --mode --mig-profile --min-memory-gb --profile --duration --borrow "
+    "--account --no-wait --output --detach --dry-run --json",
+    "runs": "--hub --json",
+    "runs fetch": "RUN_ID --hub --keep",
+    "runs logs": "RUN_ID --hub --follow",
+    "runs remove": "RUN_ID --hub",
+    "runs stop": "RUN_ID --hub",
     "sharing": f"{CLUSTER} --name --namespace -n --apply --dry-run --yes -y",
-    "usage": "--hub --ledger --by --since --until --json --csv",
+    "usage": "--hub --ledger --by --since --until --json --csv --excel",
+    "validate": f"{SITES_POD} FILE --from --as-group --as-user --spawner-class",
     "verify": f"{CLUSTER} {SITES_POD} {KIND} --replicas --start-machines --namespace -n --image "
     "--run-as-user --hold --timeout --json",
 }
@@ -67,22 +80,22 @@ def test_config_keys(place):
 
 
 def test_request_keys():
-    assert not missing(
-        "gpu_model gpu_count gpu_mode gpu_mig_profile gpu_min_memory_gb gpu_wait", REQUEST_KEYS
-    )
+    assert not missing("gpu_model gpu_count gpu_mode gpu_mig_profile gpu_min_memory_gb", REQUEST_KEYS)
+    assert not missing("gpu_wait gpu_duration gpu_borrow gpu_account", REQUEST_KEYS)
 
 
 @pytest.mark.parametrize("command", FLAGS)
 def test_commands_and_flags(command):
-    parameters = main.commands[command].params
+    parameters = reduce(lambda group, name: group.commands[name], command.split(), main).params
     flags = [flag for each in parameters for flag in each.opts]
     arguments = [each.name.upper() for each in parameters if isinstance(each, click.Argument)]
     assert not missing(FLAGS[command], flags + arguments)
 
 
 def test_routes():
-    hubs = "/api/gpu/offers /api/gpu/usage /api/gpu/activity /gpu/admin"
-    assert not missing(hubs, (route[0] for route in ROUTES))
+    apis = "offers usage activity change release extend me verdict runs bookings bookings/([^/]+)"
+    assert not missing(apis, (route[0].removeprefix("/api/gpu/") for route in ROUTES))
+    assert not missing("/gpu/admin /gpu/change /gpu/me", (route[0] for route in ROUTES))
     servers = (route[0].removeprefix("/gpu-spawner/api/") for route in routes(None, None, None, None))
     names = "gpus history stream warning keep notebooks/(pytorch|tensorflow) change change/stream release"
-    assert not missing(f"{names} change/message", servers)
+    assert not missing(f"{names} change/message extend", servers)

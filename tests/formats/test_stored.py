@@ -5,7 +5,9 @@ The files in v1/ never change. A later format gets a folder of its own, and thes
 
 import asyncio
 import json
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -13,8 +15,10 @@ from kubernetes_asyncio.config import kube_config
 
 from gpu_spawner import GPUSpawner
 from gpu_spawner.admission.placement import place_on_gpu
-from gpu_spawner.admission.request import Request, parse_request
-from gpu_spawner.cluster.servers import read_server
+from gpu_spawner.admission.request import Request, Terms, parse_request
+from gpu_spawner.cluster.lease import End, Lease
+from gpu_spawner.cluster.servers import LEASE, read_server
+from gpu_spawner.hub.run_state import runs_in
 from gpu_spawner.idle.rules import Report
 from gpu_spawner.nvml.granted import read_grant
 from gpu_spawner.store.location import make_engine
@@ -26,6 +30,7 @@ from tests.support.records import SHARED_T4, at, record
 from tests.support.world import World
 
 V1 = Path(__file__).with_name("v1")
+V2 = V1.with_name("v2")
 PODS = yaml.safe_load((V1 / "pods.yaml").read_text())
 NODES = [a100(), a100("divided", 1, slices={"2g.10gb": 3}), *dra_node()]
 
@@ -45,6 +50,19 @@ def test_saved_options():
     assert {name: requests[name].to_options() for name in saved} == saved
 
 
+def test_saved_terms():
+    saved = {"gpu_count": 1, "gpu_duration": "90m", "gpu_borrow": True, "gpu_account": "équipe"}
+    assert parse_request(saved).terms == Terms(duration=5400, borrow=True, account="équipe")
+    assert parse_request(saved).to_options() == saved
+
+
+def test_the_runs_in_a_servers_state():
+    saved = json.loads((V2 / "runs.json").read_text())
+    [run] = runs_in(SimpleNamespace(state={"gpu_runs": saved}))
+    assert (run.id, run.is_detached, run.reason) == ("1a2b3c4d", True, "time_limit")
+    assert asdict(run).items() >= saved[0].items()
+
+
 def test_the_spawners_state(sandbox, monkeypatch, tmp_path):
     async def check():
         spawner, state = GPUSpawner(_mock=True), json.loads((V1 / "spawner_state.json").read_text())
@@ -53,7 +71,7 @@ def test_the_spawners_state(sandbox, monkeypatch, tmp_path):
         form = await spawner.get_options_form()
         assert "stopped on 2 March at 09:30 UTC" in form
         assert "idle for 2 hours" in form
-        spawner.load_state(state := json.loads((V1.with_name("v2") / "spawner_state.json").read_text()))
+        spawner.load_state(state := json.loads((V2 / "spawner_state.json").read_text()))
         assert spawner.get_state().items() >= state.items()
         assert (
             "2 March at 09:30 UTC. Kubernetes says: Low on &lt;disk&gt;." in await spawner.get_options_form()
@@ -131,6 +149,23 @@ def test_the_users_id_on_a_pod(text, is_read):
     annotations = {**metadata["annotations"], "gpu-spawner/user-id": text}
     server = read_server({**PODS["slice"], "metadata": {**metadata, "annotations": annotations}}, ())
     assert (server.user, server.user_id) == ("bob", text if is_read else None)
+
+
+def test_the_lease_on_a_pod():
+    metadata, text = PODS["slice"]["metadata"], (V2 / "lease.json").read_text()
+    annotations = {**metadata["annotations"], "gpu-spawner/lease": text}
+    lease = read_server({**PODS["slice"], "metadata": {**metadata, "annotations": annotations}}, ()).lease
+    assert lease == Lease(
+        seconds=7200,
+        latest_end=End(1772447400, "booking"),
+        booked_until=1772451000,
+        borrowed_at=1772443800.5,
+        account="équipe",
+        gpu_hours_per_week=10,
+        budget_per_month=2000,
+    )
+    assert json.loads(LEASE.dump_json(lease)).items() >= json.loads(text).items()
+    assert read_server(PODS["slice"], ()).lease is None
 
 
 def test_a_grant_of_a_later_release_is_read_too():
