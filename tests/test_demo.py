@@ -1,17 +1,21 @@
-"""The demo with an admin's own configuration and nodes. test_install.py has the demo as it comes."""
+"""The demo's booking, and an admin's own configuration and nodes. test_install.py runs it as it comes."""
 
 import json
 import signal
 import subprocess
 import sys
+from datetime import datetime
 from types import SimpleNamespace
 
+import pytest
 import yaml
 
+from gpu_spawner.admin.series import parse_series
 from gpu_spawner.cluster.dumps import objects_in, read_snapshot
 from gpu_spawner.config.schema import GpuConfig, parse_config
 from gpu_spawner.sandbox import dra
 from gpu_spawner.sandbox.copies import copy_of
+from gpu_spawner.sandbox.demo import class_booking
 from gpu_spawner.sandbox.objects import node, pod
 from gpu_spawner.sandbox.own_config import for_demo
 from tests.support.cluster import eventually
@@ -23,6 +27,13 @@ def job(name, node_name, limits, **spec):
     manifest = pod(name, "training", node_name, limits, **spec)
     manifest["spec"]["containers"][0]["command"] = ["touch", "was-run"]
     return manifest
+
+
+@pytest.mark.parametrize("moment", ["2027-03-17T10:00:00Z", "2027-03-28T23:54:59Z", "2028-12-31T23:59:59Z"])
+def test_the_class_begins_soon_whenever_the_demo_does(moment):
+    now = datetime.fromisoformat(moment).timestamp()
+    (start, end), *later = parse_series(class_booking(now)).to_booking().times
+    assert (300 < start - now <= 600, end - start, len(later)) == (True, 3 * 3600, 12)
 
 
 def test_a_copy_has_the_same_room_and_no_command():

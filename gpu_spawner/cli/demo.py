@@ -1,5 +1,6 @@
 """`gpu-spawner demo`."""
 
+import secrets
 import signal
 import sys
 import time
@@ -28,7 +29,8 @@ _TO_TRY = """\
   Leave a GPU server alone: after 3 minutes it counts down, and after 10 it stops.
   A GPU is yours for 2 hours, unless you ask for up to 8. JupyterLab shows the time left.
   `student` has limits, and 2 GPU-hours a week.
-  `admin` has the page GPUs: who holds what, and some weeks of made-up usage.
+  A class has booked the 30 shared T4s, starting within 10 minutes. `student` is in it.
+  `admin` has the page GPUs: who holds what, the week's timetable, and made-up usage.
 """
 
 
@@ -102,7 +104,8 @@ def _run(port: int | None, password: str | None, config_file: str | None, dumps:
         with _step("Starting JupyterHub"):
             port = port or (_USUAL_PORT if is_free(_USUAL_PORT) else None)
             account = sandbox.hub_account("hub", GPU_RULES + DRA_RULES)
-            hub = Hub(sandbox, "hub", account, parts.hub_config(password, members, is_stock), port)
+            token = secrets.token_hex() if is_stock else None
+            hub = Hub(sandbox, "hub", account, parts.hub_config(password, members, token), port)
             own = OwnConfig(sandbox.api, gpu_config := hub.folder / "gpu_config.yaml")
             if is_stock:
                 gpu_config.write_text(parts.GPU_CONFIG)
@@ -111,6 +114,8 @@ def _run(port: int | None, password: str | None, config_file: str | None, dumps:
                 _apply(own, source)
             stack.enter_context(Autoscaler(sandbox.api, parts.node_groups() if is_stock else own.node_groups))
             hub.start()
+            if token:
+                parts.book_class(hub.url, token)
         stack.callback(click.echo, "\nStopping ...", err=True)
         is_followed = config_file and Path(config_file).is_file()
         say(

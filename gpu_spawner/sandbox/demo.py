@@ -1,11 +1,14 @@
-"""The demo's nodes, workloads and hub configuration."""
+"""The demo's nodes, workloads, booking and hub configuration."""
 
 import re
 import time
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from gpu_spawner.sandbox import dra
+import requests
+
+from gpu_spawner.sandbox import SandboxError, dra
 from gpu_spawner.sandbox.api import Object
 from gpu_spawner.sandbox.autoscaler import NodeGroup
 from gpu_spawner.sandbox.objects import namespace, node, nvidia_node, pod
@@ -60,7 +63,11 @@ c.JupyterHub.template_vars["announcement_gpu_usage"] = (
     "Servers that you start are added to it."
 )
 """
-MEMBERS = {"presenters": "presenter"}
+_BOOKER = """\
+c.JupyterHub.services = [{{"name": "demo", "api_token": {token!a}}}]
+c.JupyterHub.load_roles = [{{"name": "booker", "scopes": ["admin:servers"], "services": ["demo"]}}]
+"""
+MEMBERS = {"presenters": "presenter", "cs101": "student"}
 """The one user of each group."""
 
 GPU_CONFIG = """\
@@ -81,11 +88,12 @@ pools:
 """
 
 
-def hub_config(password: str | None, members: Mapping[str, str], has_made_up_usage: bool) -> str:
+def hub_config(password: str | None, members: Mapping[str, str], booking_token: str | None) -> str:
+    """Only the demo as it comes has a token for `book_class`, and made-up usage."""
     groups = {group: {"users": [user]} for group, user in members.items()}
     return (
         _HUB_CONFIG
-        + _MADE_UP * has_made_up_usage
+        + (_MADE_UP + _BOOKER.format(token=booking_token) if booking_token else "")
         + f"c.DummyAuthenticator.password = {password!a}\n" * bool(password)
         + f"c.JupyterHub.load_groups = {groups!a}\ngpu_spawner.configure(c)\n"
     )
@@ -112,6 +120,38 @@ def make_up_usage(hub_folder: Path) -> None:
     )
 
 
+def class_booking(now: float) -> dict[str, object]:
+    """Its first lesson is 5 to 10 minutes away, so that a visitor sees both the time before it and during it.
+
+    It takes the only shared T4s, which nothing else in the demo needs.
+    """
+    start = datetime.fromtimestamp((now // 300 + 2) * 300, UTC)
+    return {
+        "name": "cs101",
+        "groups": ["cs101"],
+        "gpu_model": "T4",
+        "gpu_mode": "shared",
+        "gpu_count": 30,
+        "start": start.isoformat(),
+        "end": (start + timedelta(hours=3)).isoformat(),
+        "weekly_until": (start + timedelta(weeks=12)).date().isoformat(),
+    }
+
+
+def book_class(hub_url: str, token: str) -> None:
+    with requests.Session() as session:
+        session.trust_env = False
+        url, headers = f"{hub_url}/hub/api/gpu/bookings", {"Authorization": f"token {token}"}
+        # The hub answers 503 until it has read the nodes.
+        for _ in range(60):
+            answer = session.post(url, json=class_booking(time.time()), headers=headers, timeout=60)
+            if answer.status_code != requests.codes.service_unavailable:
+                break
+            time.sleep(1)
+    if not answer.ok:
+        raise SandboxError(f"the hub refused the demo's booking: {answer.text}")
+
+
 def node_groups() -> list[NodeGroup]:
     labels = {"node.kubernetes.io/instance-type": "g5.xlarge"}
     return [NodeGroup(nvidia_node("a10g", "NVIDIA-A10G", 23028), labels, max_nodes=2, startup_seconds=20)]
@@ -134,6 +174,7 @@ def cluster_objects() -> list[Object]:
         nvidia_node("t4-1", "Tesla-T4", 15360),
         nvidia_node("t4-2", "Tesla-T4", 15360),
         nvidia_node("t4-3", "Tesla-T4", 15360, taints=["maintenance=fan:NoSchedule"]),
+        nvidia_node("t4-time-sliced", "Tesla-T4", 15360, cards=3, replicas=10),
         namespace("training"),
         pod("fine-tune", "training", "a100-2", {"nvidia.com/gpu": 3, "cpu": 12}),
         pod("evaluate", "training", "a100-time-sliced", {"nvidia.com/gpu": 1}),
