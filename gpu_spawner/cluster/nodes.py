@@ -68,11 +68,6 @@ class Node:
         """
         return [supply for supply in self.supplies if resource in (supply.gpu.resource, supply.alias)]
 
-    @property
-    def extended_resources(self) -> list[str]:
-        """Every resource that a device plugin advertises on the node, whether or not it is a GPU."""
-        return sorted(name for name, amount in self.allocatable.items() if amount > 0 and "/" in name)
-
 
 def read_node(
     manifest: Mapping[str, Any], site_resources: Mapping[str, str], model_label: str | None = None
