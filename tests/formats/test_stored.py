@@ -35,6 +35,12 @@ PODS = yaml.safe_load((V1 / "pods.yaml").read_text())
 NODES = [a100(), a100("divided", 1, slices={"2g.10gb": 3}), *dra_node()]
 
 
+def server_with(annotation, text):
+    metadata = PODS["slice"]["metadata"]
+    annotations = {**metadata["annotations"], annotation: text}
+    return read_server({**PODS["slice"], "metadata": {**metadata, "annotations": annotations}}, ())
+
+
 def test_saved_options():
     saved = json.loads((V1 / "user_options.json").read_text())
     requests = {name: parse_request(options) for name, options in saved.items()}
@@ -145,16 +151,12 @@ def test_a_new_pod_has_all_that_an_old_image_or_another_program_may_read(name, o
     ("text", "is_read"), [("20260302T093000.000000-0000000007", True), ("damaged", False)]
 )
 def test_the_users_id_on_a_pod(text, is_read):
-    metadata = PODS["slice"]["metadata"]
-    annotations = {**metadata["annotations"], "gpu-spawner/user-id": text}
-    server = read_server({**PODS["slice"], "metadata": {**metadata, "annotations": annotations}}, ())
+    server = server_with("gpu-spawner/user-id", text)
     assert (server.user, server.user_id) == ("bob", text if is_read else None)
 
 
 def test_the_lease_on_a_pod():
-    metadata, text = PODS["slice"]["metadata"], (V2 / "lease.json").read_text()
-    annotations = {**metadata["annotations"], "gpu-spawner/lease": text}
-    lease = read_server({**PODS["slice"], "metadata": {**metadata, "annotations": annotations}}, ()).lease
+    lease = server_with("gpu-spawner/lease", text := (V2 / "lease.json").read_text()).lease
     assert lease == Lease(
         seconds=7200,
         latest_end=End(1772447400, "booking"),
@@ -166,6 +168,15 @@ def test_the_lease_on_a_pod():
     )
     assert json.loads(LEASE.dump_json(lease)).items() >= json.loads(text).items()
     assert read_server(PODS["slice"], ()).lease is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"seconds": NaN}', '{"seconds": -1}', '{"latest_end": [1e99, "booking"]}', '{"budget_per_month": -1}'],
+)
+def test_a_damaged_lease_is_ignored(text):
+    server = server_with("gpu-spawner/lease", text)
+    assert (server.gpus, server.lease) == (1, None)
 
 
 def test_a_grant_of_a_later_release_is_read_too():

@@ -7,15 +7,19 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from gpu_spawner.admin.series import parse_series
 from gpu_spawner.admission.candidates import why_hidden
 from gpu_spawner.admission.request import MalformedRequest, Request, parse_form, parse_request
 from gpu_spawner.checks.visibility import count_left
+from gpu_spawner.claims.claim import Claim
+from gpu_spawner.claims.durations import end_of
 from gpu_spawner.cli.doctor.checks import examine
 from gpu_spawner.cli.doctor.survey import plugin_config_map
 from gpu_spawner.cli.gpu_operator.installation import digest
@@ -28,7 +32,12 @@ from gpu_spawner.cli.sharing.diff import describe
 from gpu_spawner.cli.sharing.harm import check_harmless
 from gpu_spawner.cli.sharing.plan import make_plan
 from gpu_spawner.cli.usage import _api_of
-from gpu_spawner.cluster.annotations import CLAIM_ANNOTATION, GRANT_ANNOTATION, GROUPS_ANNOTATION
+from gpu_spawner.cluster.annotations import (
+    CLAIM_ANNOTATION,
+    GRANT_ANNOTATION,
+    GROUPS_ANNOTATION,
+    LEASE_ANNOTATION,
+)
 from gpu_spawner.cluster.servers import read_server
 from gpu_spawner.config.fields import Duration
 from gpu_spawner.config.schema import parse_config
@@ -55,18 +64,28 @@ CONFIG = {
     "tolerate": ["gpu=server:NoSchedule"],
     "keep_cpu_tolerations": False,
     "watch": "cluster",
-    "models": {"T4": {"label": "Small", "description": "Für Kurse", "override": {"image": "small"}}},
+    "models": {
+        "T4": {"label": "Small", "description": "Für Kurse", "override": {"cpu_limit": 4}},
+        "A100": {"per_gpu": {"cpu": 8, "memory": "60G"}, "price_per_hour": 1.5, "images": {"r:4": "r-a:4"}},
+    },
     "pod": {
         "runtime_class": "nvidia",
         "shm_size": "8Gi",
+        "images": {"uni/r:4": "uni/r-cuda:4"},
         "scheduler": {"kind": "kueue", "queue": "all", "group_queues": {"lab": "own"}},
     },
     "resources": {"example.org/a40": "A40"},
     "limits": [
         {"max_gpus": 2, "default_gpus": 1, "modes": ["exclusive", "shared"], "gpu_hours_per_week": 12.5},
         {"groups": ["lab"], "users": ["ada"], "models": ["A100", "T4"], "group_max_gpus": 8},
+        {"max_duration": "8h", "default_duration": "90m"},
     ],
-    "reservations": [{"name": "course", "groups": ["class"], "taint": "reserved=course:NoSchedule"}],
+    "reservations": [
+        {"name": "course", "groups": ["class"], "taint": "reserved=course:NoSchedule"},
+        {"name": "lab", "groups": ["lab"], "node_selector": {"example.org/owner": "lab"}, "lend": True},
+    ],
+    "accounts": {"lab": {"budget_per_month": 2000}, "class": {}},
+    "warn_before": "10m",
     "pools": [
         {"model": "L4", "per_node": 2, "node_selector": {"pool": "l4"}, "max_nodes": 3, "startup": "10m"},
         {
@@ -273,6 +292,16 @@ def _annotations(values):
     holding = holding_of(server, None, ())
     assert server.gpus == holding.count == 1
     "".join([holding.model, holding.mig_profile or "", *server.groups]).encode()
+    if end := end_of(Claim("claim", "ada", "", 1, lease=server.lease), now=1.8e9):
+        datetime.fromtimestamp(end.at, UTC)
+
+
+def _booking(data):
+    """The route takes only an object. What it stores must give the same times again."""
+    series = parse_series(data if isinstance(data, dict) else {})
+    stored = json.loads(json.dumps(series.to_json()).encode())
+    assert parse_series(stored).to_booking().times == series.to_booking().times
+    assert all(start < end for start, end in series.to_booking().times)
 
 
 def _environment(values):
@@ -303,10 +332,18 @@ def _as_text(value):
 _INJECTED = _inject(json.dumps(workload("Pod", containers=[_CONTAINER], **_SPEC)))
 _RECORD = json.loads(_INJECTED)["metadata"]["annotations"]["gpu-spawner/injected"]
 _OPTIONS = {"gpu_count": 1, "gpu_model": "A100", "gpu_mode": "mig", "gpu_mig_profile": "1g.5gb"}
+_TERMS = {"gpu_min_memory_gb": "16", "gpu_wait": "yes", "gpu_duration": "1h 30m", "gpu_borrow": True}
+_LEASE = {"seconds": 7200, "latest_end": [1.8e9, "booking"], "account": "lab", "gpu_hours_per_week": 10}
+_BOOKING = {"name": "cs 101", "groups": ["class"], "gpu_model": "T4", "gpu_mode": "shared", "gpu_count": 30}
+_WEEKLY = {"start": "2027-03-21T01:30", "end": "2027-03-21T02:30", "weekly_until": "2027-11-07"}
+_ONCE = {"start": "2027-10-31T02:30+01:00", "end": "2027-10-31T12:00Z", "gpus_per_member": 2}
 _REPORT = {"use": "busy", "utilization": 0.5, "is_running": True, "keep": False}
 
 PARSERS = {
-    "request": Parser(_request, [_OPTIONS, {"gpu_min_memory_gb": "16", "gpu_wait": "yes"}], MalformedRequest),
+    "request": Parser(_request, [_OPTIONS | {"gpu_account": "lab"}, _TERMS], MalformedRequest),
+    "booking": Parser(
+        _booking, [_BOOKING | times | {"timezone": "Europe/Berlin"} for times in (_WEEKLY, _ONCE)], InputError
+    ),
     "link": Parser(
         lambda text: parse_form({key: values for key, *values in (p.split("=") for p in text.split("&"))}),
         ["gpu_count=2=2&gpu_model=A100&gpu_min_memory_gb=1.5&gpu_wait=on&profile=x"],
@@ -336,7 +373,7 @@ PARSERS = {
     ),
     "record of inject": Parser(_take_back, [_RECORD, json.loads(_RECORD)], InputError),
     "grant in annotations": Parser(
-        _annotations, [{GRANT_ANNOTATION: _GRANT.facts, GROUPS_ANNOTATION: ["lab"]}]
+        _annotations, [{GRANT_ANNOTATION: _GRANT.facts, GROUPS_ANNOTATION: ["lab"], LEASE_ANNOTATION: _LEASE}]
     ),
     "grant in the environment": Parser(_environment, [_GRANT.environment]),
     "CUDA_VISIBLE_DEVICES": Parser(lambda text: count_left(_GPUS, text), ["0,GPU-12,MIG-GPU-1/2"]),
