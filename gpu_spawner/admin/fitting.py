@@ -65,7 +65,7 @@ def is_for(end: End | None, bookings: Iterable[Booking]) -> bool:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Fitting:
     """The bookings against the servers as they are. Like its snapshot, it is good until the next `await`."""
 
     claims: Claims
@@ -80,7 +80,7 @@ class Outlook:
             self.claims, for_newcomer(self.snapshot, self.claims), self.config, self.calendar, self.now
         )
 
-    def with_ends(self, ends: Mapping[str, End]) -> "Outlook":
+    def with_ends(self, ends: Mapping[str, End]) -> "Fitting":
         changed = {key: replace(self.claims[key], end=end) for key, end in ends.items()}
         return replace(self, claims={**self.claims, **changed}) if ends else self
 
@@ -98,20 +98,20 @@ class Outlook:
 
     def stops(self, bookings: Collection[Booking], earliest: Mapping[str, float]) -> dict[str, End]:
         """Only the claims in `earliest` may be stopped, and none before its time there."""
-        outlook, ends = self, dict[str, End]()
+        fitting, ends = self, dict[str, End]()
         for occurrence in (each for each in self.plan.occurrences if each.booking in bookings):
             # A booking that begins at the same time may take what is freed, and then more is needed.
-            while lack := outlook.plan.shortfall[occurrence]:
+            while lack := fitting.plan.shortfall[occurrence]:
                 stoppable = [
                     claim
-                    for claim in outlook._blocking(occurrence)
+                    for claim in fitting._blocking(occurrence)
                     if claim.id not in ends
                     if earliest.get(claim.id, inf) < min(occurrence.end, self._ends_at(claim))
                 ]
                 if not (chosen := _enough(_newest_first(stoppable), lack)):
                     break
                 ends |= {each.id: End(max(occurrence.start, earliest[each.id]), "booking") for each in chosen}
-                outlook = outlook.with_ends({each.id: End(occurrence.start, "booking") for each in chosen})
+                fitting = fitting.with_ends({each.id: End(occurrence.start, "booking") for each in chosen})
         return ends
 
     def _blocking(self, occurrence: Occurrence) -> list[Claim]:

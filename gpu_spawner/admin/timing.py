@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
 from gpu_spawner.admin.charts import Segment
-from gpu_spawner.admin.fitting import Outlook, is_for, shortfalls
+from gpu_spawner.admin.fitting import Fitting, is_for, shortfalls
 from gpu_spawner.admin.overview import Kind, Overview, is_waiter, kind_of, kind_of_gpu
 from gpu_spawner.admin.series import Series, zone_named
 from gpu_spawner.admin.week import Use, bars, rows_of_line, rows_of_servers
@@ -30,7 +30,7 @@ class Bookings(Protocol):
 
     def coming(self) -> Mapping[Booking, Series]: ...
 
-    def outlook(self) -> Outlook: ...
+    def fitting(self) -> Fitting: ...
 
     def empty_groups(self) -> set[str]: ...
 
@@ -74,8 +74,8 @@ class Timing:
     ) -> None:
         """`zone` is the browser's. The hub needs it because the timetable's days begin at its midnight."""
         self._bookings, self._time_limits, self._overview = bookings, time_limits, overview
-        self._outlook, self._has_scope = bookings.outlook(), has_scope
-        self.now, self.zone = self._outlook.now, zone_named(zone) or UTC
+        self._fitting, self._has_scope = bookings.fitting(), has_scope
+        self.now, self.zone = self._fitting.now, zone_named(zone) or UTC
         self.has_read, self.may_book = bookings.has_read, has_scope(BOOKING_SCOPE)
         self._today = datetime.fromtimestamp(self.now, self.zone).replace(
             hour=0, minute=0, second=0, microsecond=0
@@ -120,8 +120,8 @@ class Timing:
     def listed(self) -> list[Listed]:
         if not (coming := self._bookings.coming()):
             return []
-        plan, empty, listed = self._outlook.plan, self._bookings.empty_groups(), []
-        short, claims = shortfalls(plan), self._outlook.claims
+        plan, empty, listed = self._fitting.plan, self._bookings.empty_groups(), []
+        short, claims = shortfalls(plan), self._fitting.claims
         cut = [(claims[key].node, end) for key, end in self._ends.items() if end.reason == "booking"]
         for booking, series in coming.items():
             start, end = next(each for each in booking.times if each[1] > self.now)
@@ -141,10 +141,10 @@ class Timing:
             if times := [
                 each for each in booking.times if self.now < each[1] and each[0] < self._midnights[-1]
             ]:
-                for kind in {kind_of_gpu(gpu) for gpu in self._outlook.plan.stock(booking).kinds}:
+                for kind in {kind_of_gpu(gpu) for gpu in self._fitting.plan.stock(booking).kinds}:
                     tables[kind].bookings.append((booking, times))
         for server in (holder.server for holder in self._overview.holders or () if holder.server.node):
-            kind = kind_of(server, self._overview.nodes.get(server.node or ""), self._outlook.config)
+            kind = kind_of(server, self._overview.nodes.get(server.node or ""), self._fitting.config)
             start, end = placed_at(server) or self.now, self.end_of(server)
             tables[kind].servers.append(
                 Use(server.user, server.name, server.gpus, start, end.at if end else inf)
@@ -156,7 +156,7 @@ class Timing:
     @cached_property
     def _ends(self) -> dict[str, End]:
         # Asking for an end can start a server's clock, which writes to the claims.
-        timed = [each for each in self._outlook.claims.values() if each.pod and (each.lease or each.end)]
+        timed = [each for each in self._fitting.claims.values() if each.pod and (each.lease or each.end)]
         return {claim.id: end for claim in timed if (end := self._time_limits.end_of(claim))}
 
     def _line(self) -> Iterator[tuple[Kind, Use]]:
@@ -169,7 +169,7 @@ class Timing:
                 kind_of_gpu(s.gpu) for p in places for s in p.node.supplies if s.gpu.resource == p.resource
             }
 
-        line = sorted(filter(is_waiter, self._outlook.claims.values()), key=lambda claim: claim.joined_at)
+        line = sorted(filter(is_waiter, self._fitting.claims.values()), key=lambda claim: claim.joined_at)
         for claim, standing in ((claim, claim.standing) for claim in line if claim.standing):
             start = self.now if claim.state == "held" else claim.starts_by or inf
             use = Use(claim.user, claim.server, claim.gpus, start, start + standing.span.seconds)

@@ -56,9 +56,9 @@ class _BookingsBase(GpuApiHandler[Runtime]):
 
     def write_in_full(self, booking: Booking, series: Series) -> None:
         bookings, time_limits = self.bookings, self.runtime.time_limits
-        outlook = bookings.outlook()
-        in_the_way, servers = outlook.in_the_way(booking), []
-        stops = outlook.stops_for(booking) if in_the_way else {}
+        fitting = bookings.fitting()
+        in_the_way, servers = fitting.in_the_way(booking), []
+        stops = fitting.stops_for(booking) if in_the_way else {}
         for claim in in_the_way:
             end, stop = time_limits.end_of(claim), stops.get(claim.id)
             times = {"ends_at": iso(end.at) if end else None, "would_stop_at": iso(stop.at) if stop else None}
@@ -66,11 +66,11 @@ class _BookingsBase(GpuApiHandler[Runtime]):
                 {"id": claim.id, "user": claim.user, "server": claim.server, "gpus": claim.gpus, **times}
             )
         facts = {
-            "short_by": shortfalls(outlook.plan)[booking],
+            "short_by": shortfalls(fitting.plan)[booking],
             "in_the_way": servers,
             "empty_groups": sorted(bookings.empty_groups() & booking.groups),
         }
-        self.write(json.dumps(_described(booking, series, outlook.now) | facts))
+        self.write(json.dumps(_described(booking, series, fitting.now) | facts))
 
 
 class BookingsHandler(_BookingsBase):

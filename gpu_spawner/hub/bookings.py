@@ -15,7 +15,7 @@ from jupyterhub import orm
 from sqlalchemy import Column, MetaData, Table, Unicode, UnicodeText
 from sqlalchemy.exc import SQLAlchemyError
 
-from gpu_spawner.admin.fitting import Outlook, is_for, most_that_fit
+from gpu_spawner.admin.fitting import Fitting, is_for, most_that_fit
 from gpu_spawner.admin.series import Series, parse_series
 from gpu_spawner.admission.candidates import Drafts
 from gpu_spawner.admission.request import quote
@@ -108,10 +108,10 @@ class Bookings:
         order = sorted((start, each.name, each) for each, start in nexts.items() if start)
         return {each: self._all[each] for _, _, each in order}
 
-    def outlook(self) -> Outlook:
+    def fitting(self) -> Fitting:
         controller = self._controller
         snapshot = controller.cluster.snapshot()
-        return Outlook(controller.claims, snapshot, controller.config, controller.calendar, time.time())
+        return Fitting(controller.claims, snapshot, controller.config, controller.calendar, time.time())
 
     def empty_groups(self) -> set[str]:
         """The bookings' groups that have no member, which may be for a slip in their names."""
@@ -131,7 +131,7 @@ class Bookings:
             raise BookingRefused(
                 409, f"There are {MOST_BOOKINGS} bookings, which is the most that a hub has."
             )
-        series = _checked(series, self.outlook())
+        series = _checked(series, self.fitting())
         self._stored.write([each.name for each in self._all if each not in coming], series)
         self._hand_over(coming | {(booking := series.to_booking()): series})
         return booking, series
@@ -143,7 +143,7 @@ class Bookings:
 
     def make_way(self, booking: Booking, among: Collection[str] | None) -> None:
         """Gives an end to as many servers as the booking needs. `among` has their claims' ids."""
-        for key, end in self.outlook().stops_for(booking, among).items():
+        for key, end in self.fitting().stops_for(booking, among).items():
             claim = self._controller.claims[key]
             self._log.info("%s:%s will be stopped for the booking %r.", *claim.key, booking.name)
             self._time_limits.set_end(claim, end)
@@ -171,22 +171,22 @@ class Bookings:
 
     def _lift(self, is_freed: Callable[[Claim], bool]) -> None:
         """Gives servers back the end that they would have had, unless another booking needs them to go."""
-        self._is_lifting, outlook = False, self.outlook()
+        self._is_lifting, fitting = False, self.fitting()
         # A server's time counts from when it is ready. An end that was set before then would count instead.
-        timed = (c for c in outlook.claims.values() if c.pod and (c.end or not (c.lease and c.lease.seconds)))
+        timed = (c for c in fitting.claims.values() if c.pod and (c.end or not (c.lease and c.lease.seconds)))
         freed = {claim.id: claim for claim in timed if is_freed(claim)}
         if not freed:
             return
-        told = {key: end.at for key, claim in freed.items() if (end := end_of(claim, outlook.now))}
+        told = {key: end.at for key, claim in freed.items() if (end := end_of(claim, fitting.now))}
         ends = {key: self._time_limits.end_without_booking(claim) for key, claim in freed.items()}
-        for key, end in (ends | outlook.with_ends(ends).stops(self._all, told)).items():
+        for key, end in (ends | fitting.with_ends(ends).stops(self._all, told)).items():
             self._time_limits.set_end(freed[key], end)
 
 
-def _checked(series: Series, outlook: Outlook) -> Series:
+def _checked(series: Series, fitting: Fitting) -> Series:
     """Returns the booking with its mode filled in, if the cluster can meet it."""
-    calendar, snapshot, config = outlook.calendar, outlook.snapshot, outlook.config
-    if series.to_booking().times[-1][1] <= outlook.now:
+    calendar, snapshot, config = fitting.calendar, fitting.snapshot, fitting.config
+    if series.to_booking().times[-1][1] <= fitting.now:
         raise BookingRefused(400, "That time has passed.")
     if not snapshot.is_readable:
         raise BookingRefused(
@@ -206,7 +206,7 @@ def _checked(series: Series, outlook: Outlook) -> Series:
         raise BookingRefused(400, f"Say with gpu_mode and gpu_mig_profile which you mean: {choices}.")
     series = series.model_copy(update=dict(zip(("gpu_mode", "gpu_mig_profile"), ways.pop(), strict=True)))
     booking = series.to_booking()
-    most, rivals = most_that_fit(booking, calendar, snapshot, config, outlook.now)
+    most, rivals = most_that_fit(booking, calendar, snapshot, config, fitting.now)
     if most >= booking.count:
         return series
     total = calendar.stock(booking, snapshot, config).total

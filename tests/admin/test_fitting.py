@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from gpu_spawner.admin.fitting import Outlook, most_that_fit
+from gpu_spawner.admin.fitting import Fitting, most_that_fit
 from gpu_spawner.admin.week import Use, bars, rows_of_servers
 from gpu_spawner.claims.durations import NO_END
 from tests.support.nodes import a100, t4
@@ -27,12 +27,12 @@ def would_fit(world, count, *times, **options):
     return most_that_fit(new, before, world.snapshot, world.config, world.now)
 
 
-def outlook_of(world):
-    return Outlook(world.claims, world.snapshot, world.config, world.calendar, world.now)
+def fitting_of(world):
+    return Fitting(world.claims, world.snapshot, world.config, world.calendar, world.now)
 
 
 def stops(world, **options):
-    found = outlook_of(world).stops_for(world.calendar.bookings[-1], **options)
+    found = fitting_of(world).stops_for(world.calendar.bookings[-1], **options)
     return {name: end.at for name, end in found.items()}
 
 
@@ -70,7 +70,7 @@ def test_only_as_many_servers_as_are_needed_stop_and_the_newest_go_first():
         world.calendar = replace(world.calendar, bookings=())
         world.book("class", count, LESSON)
         assert stops(world) == dict.fromkeys(expected, HOUR)
-        in_the_way = outlook_of(world).in_the_way(world.calendar.bookings[0])
+        in_the_way = fitting_of(world).in_the_way(world.calendar.bookings[0])
         assert [claim.id for claim in in_the_way] == ["newest", "new", "big", "old"] * bool(expected)
     assert stops(world, among={"old", "student"}) == {"old": HOUR}
 
@@ -78,9 +78,9 @@ def test_only_as_many_servers_as_are_needed_stop_and_the_newest_go_first():
 def test_a_stop_never_cuts_the_warning_short_and_asking_twice_stops_no_more():
     world = world_of(a100(cards=3), servers={"ada": 1, "bob": 1, "cy": 1})
     world.book("class", 1, (MINUTE, HOUR))
-    outlook, (booking,) = outlook_of(world), world.calendar.bookings
-    assert (ends := outlook.stops_for(booking)) == {"cy": (10 * MINUTE, "booking")}
-    assert replace(outlook.with_ends(ends), now=30).stops_for(booking) == {}
+    fitting, (booking,) = fitting_of(world), world.calendar.bookings
+    assert (ends := fitting.stops_for(booking)) == {"cy": (10 * MINUTE, "booking")}
+    assert replace(fitting.with_ends(ends), now=30).stops_for(booking) == {}
     world.book("short", 1, (0, MINUTE))
     assert stops(world) == {}
 
@@ -100,7 +100,7 @@ def test_a_server_whose_end_is_lifted_stops_for_the_next_booking_that_needs_it()
         world.ask(name)
     world.calendar = replace(world.calendar, bookings=())
     world.book("school", 1, (5 * HOUR - 2, 6 * HOUR))
-    lifted = outlook_of(world).with_ends(dict.fromkeys(world.claims, NO_END))
+    lifted = fitting_of(world).with_ends(dict.fromkeys(world.claims, NO_END))
     found = lifted.stops(world.calendar.bookings, dict.fromkeys(world.claims, HOUR))
     assert found == {"bob": (5 * HOUR, "booking")}
 
