@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.claims import rules
+from gpu_spawner.claims import joining, rules
 from gpu_spawner.claims.asks import Ask
 from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import Claim, RunningPod, ServerKey, Transition, id_of, with_pod, without_pod
@@ -183,7 +183,7 @@ class Controller:
             if any(claim.state == "stopping" for claim in self.of_server(key)):
                 if seconds >= OWN_POD_SECONDS:
                     return
-            elif seconds >= TURN_SECONDS or rules.is_settled(self._claims.values(), ask, time.time()):
+            elif seconds >= TURN_SECONDS or joining.is_settled(self._claims.values(), ask, time.time()):
                 return
             await asyncio.sleep(0.02)
 
@@ -245,10 +245,10 @@ class Controller:
         self.quota_met_at = time.monotonic()
         if not (claim := self._claims.get(claim_id)):
             return
-        if refused := rules.why_not_join(claim, refusal, self._claims, self.config):
+        if refused := joining.why_not_join(claim, refusal, self._claims, self.config):
             self.end(claim_id, refused)
         else:
-            self._write(rules.waiting_for_quota(claim, quota, why))
+            self._write(joining.waiting_for_quota(claim, quota, why))
             self._step()
 
     def pass_quota(self, claim_id: str) -> None:
@@ -289,7 +289,7 @@ class Controller:
         self._step()
 
     def _is_same(self, old: Claim, new: Claim) -> bool:
-        return rules.takes_place_of(old, new, self.cluster.snapshot(), self.config)
+        return joining.takes_place_of(old, new, self.cluster.snapshot(), self.config)
 
     def _pod_changed(self, old: Server | None, new: Server | None) -> None:
         if new:

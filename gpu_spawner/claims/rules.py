@@ -1,37 +1,35 @@
 """`step`, which decides what becomes of each claim that waits. It has no clock and does no I/O.
 
-The members of a booking come first, and so do owners for whom borrowers are being stopped. Then the line is
-served in order of arrival. What is still idle after that may be borrowed. `turns.py` hands out the room.
+The members of a booking come first (`members.py`), and so do owners for whom borrowers are being stopped.
+Then the line is served in order of arrival. What is still idle after that may be borrowed. `turns.py` hands
+out the room.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
-from gpu_spawner.admission.limits import Allowance, unlimited
+from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.admission.wording import duration, gpus, kind_name
-from gpu_spawner.claims.asks import Ask, ChosenGpus
-from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar, Occurrence, under_booking
+from gpu_spawner.admission.wording import duration, gpus
+from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import NOWHERE, Claim, Standing, Transition, changed
 from gpu_spawner.claims.counts import Claims, Held, with_promises
 from gpu_spawner.claims.durations import duration_of
+from gpu_spawner.claims.joining import made_to_wait, why_not_join
 from gpu_spawner.claims.lending import is_lender, with_loans
+from gpu_spawner.claims.members import Members
 from gpu_spawner.claims.standings import paying_for, standing_of, widest
-from gpu_spawner.claims.turns import Turns, lands_unlike
-from gpu_spawner.claims.ways import Way, booked_way, on_loan, usual_way
+from gpu_spawner.claims.turns import Turns
+from gpu_spawner.claims.ways import Way, on_loan, usual_way
 from gpu_spawner.cluster.room import Places
-from gpu_spawner.cluster.snapshot import Snapshot, Want
+from gpu_spawner.cluster.snapshot import Snapshot
 from gpu_spawner.config.schema import GpuConfig
 
 Allowances = Callable[[str], Allowance]
 """Gives a user's present limits, with nothing counted as held."""
 
-LANDING_SECONDS = 3.0
-"""A pod that has no node after this long is stuck, and not worth waiting for."""
-_VACATING_SECONDS = 60
-"""A booking's member waits this long for its GPUs to be given back, even without having asked to wait."""
 
 _NOT_YOURS = Refusal(
     "limit", "Your groups have changed, and with them the GPUs that you may have.", "Start again."
@@ -81,41 +79,6 @@ def step(
     return after, transitions
 
 
-def is_settled(claims: Iterable[Claim], ask: Ask, now: float) -> bool:
-    """Whether the claims of another shape have reached their nodes, and stopped servers have left theirs.
-
-    Where a claim will land is a guess. Among equal requests a wrong guess changes no verdict. Among unequal
-    ones it can: a 1-GPU pod may land on the only node that had 2 GPUs free. And KubeSpawner's watch may show
-    a pod's end before ours does, which a user who starts again at once would meet.
-    """
-    moving = (claim for claim in claims if now < claim.moved_at + LANDING_SECONDS)
-    return not any(claim.state == "stopping" or lands_unlike(claim, ask) for claim in moving)
-
-
-def why_not_join(claim: Claim, refusal: Refusal, claims: Claims, config: GpuConfig) -> Refusal | None:
-    """Returns None if a claim that met this refusal may wait in line instead."""
-    if not claim.will_wait:
-        return refusal
-    waiting = sum(other.is_in_line for other in claims.values())
-    if claim.has_waited or (waiting < config.max_waiting and (claim.may_linger or claim.is_change)):
-        return None
-    why = f"The line is full, with {waiting} waiting." if config.max_waiting else "This hub has no line."
-    return Refusal("line_full", f"{refusal.cause} {why}", refusal.instead)
-
-
-def takes_place_of(old: Claim, new: Claim, snapshot: Snapshot, config: GpuConfig) -> bool:
-    """Whether a new start asks for what the same server was waiting for, in the same words or not."""
-    if not (old.ask and new.ask and old.gpus == new.gpus):
-        return False
-    if isinstance(old.ask, ChosenGpus) and isinstance(new.ask, ChosenGpus):
-        if replace(old.ask.request, wait=True) == replace(new.ask.request, wait=True):
-            return True
-    elif old.ask == new.ask:
-        return True
-    before, now = (ask.want(snapshot, config, unlimited(config)).candidates for ask in (old.ask, new.ask))
-    return bool(now) and now <= before
-
-
 class _Pass:
     """One pass along the line."""
 
@@ -128,14 +91,14 @@ class _Pass:
         calendar: Calendar,
         now: float,
     ) -> None:
-        self._allowances, self._config, self._calendar, self._now = cache(allowances), config, calendar, now
+        self._allowances, self._config, self._now = cache(allowances), config, now
         self._claims, self._passed = claims, list[Claim]()
         self._ahead_for_quota: Counter[str] = Counter()
-        self._ahead_in_booking: Counter[Occurrence] = Counter()
         self._borrowers: list[tuple[Claim, Way, Standing]] = []
         restored = (claim for claim in claims.values() if claim.starts_on and not claim.standing)
         claims = {**claims, **{claim.id: self._with_standing(claim, snapshot) for claim in restored}}
         self.turns = Turns(claims, snapshot, config, calendar, now)
+        self._members = Members(self.turns, self._claims, config, calendar, now)
 
     def decide(self, line: Sequence[Claim]) -> dict[str, Claim]:
         decided = {claim.id: claim.ended(why) for claim in line if (why := self._why_too_late(claim))}
@@ -186,7 +149,7 @@ class _Pass:
             return self._await_quota(claim, claim.quota, allowance)
         claim = changed(claim, account=allowance.account)
         if isinstance(way := self._usual_way(claim, allowance), Refusal):
-            return claim.ended(self._with_hint_of_booking(way, allowance))
+            return claim.ended(self._members.with_hint(way, allowance))
         return (self._go_on if claim.has_waited else self._arrive)(claim, way)
 
     def _await_quota(self, claim: Claim, quota: str, allowance: Allowance) -> Claim:
@@ -253,10 +216,7 @@ class _Pass:
         return usual_way(claim, allowance, NOWHERE, seconds, self._config)
 
     def _in(self, places: Places, way: Way, claim: Claim) -> Way:
-        """A member who comes early may stay on into their booking."""
-        coming = self._calendar.of_member(way.allowance.groups, self._now) if self.turns.plan else ()
-        open_to_it = (each for each in coming if each.start > self._now and self._has_room(each, claim))
-        return way._replace(places=places, bookings=tuple(each.booking for each in open_to_it))
+        return way._replace(places=places, bookings=self._members.may_stay_into(claim, way.allowance))
 
     def _arrive(self, claim: Claim, way: Way) -> Claim:
         assert claim.ask
@@ -264,7 +224,7 @@ class _Pass:
         if turns.plan or not claim.has_spawn or usual.reservations:
             way = self._in(claim.ask.want(self._snapshot, config, usual).places, way, claim)
         if claim.may_linger and not claim.is_switching and turns.recall_for(claim, way):
-            return self._go_on(self._made_to_wait(claim), way)
+            return self._go_on(made_to_wait(claim, config, self._now), way)
         verdict = turns.arrive(claim, way)
         if isinstance(verdict, Refusal) and (lent := with_loans(usual, config)):
             loan = on_loan(way, lent, claim.ask.want(self._snapshot, config, lent).places, self._now)
@@ -278,9 +238,9 @@ class _Pass:
             held = replace(claim, state="held", held_until=self._now + config.hold_for, has_waited=True)
             return self._go_on(held, self._as_usual(held, usual))
         if not (verdict.is_worth_waiting_for or verdict.reason == "out_of_service"):
-            return claim.ended(self._with_hint_of_booking(verdict, usual))
+            return claim.ended(self._members.with_hint(verdict, usual))
         if refusal := why_not_join(claim, verdict, self._claims, config):
-            return claim.ended(self._with_hint_of_booking(refusal, usual))
+            return claim.ended(self._members.with_hint(refusal, usual))
         waiting = replace(claim, has_waited=True)
         return self._go_on(waiting, self._as_usual(waiting, usual))
 
@@ -288,11 +248,6 @@ class _Pass:
         way = self._usual_way(claim, allowance)
         assert isinstance(way, Way)
         return way
-
-    def _made_to_wait(self, claim: Claim) -> Claim:
-        """Room is being made for it, so it waits though it has not asked to, and though the line is full."""
-        deadline = claim.deadline or (None if claim.is_change else self._now + self._config.max_wait)
-        return changed(claim, has_waited=True, deadline=deadline)
 
     def _go_on(self, claim: Claim, way: Way) -> Claim:
         assert claim.ask
@@ -310,81 +265,8 @@ class _Pass:
         """Returns None unless a booking decides the claim."""
         if not (self.turns.plan and self.turns.plan.occurrences):
             return None
-        for occurrence in self._calendar.of_member(self._allowances(claim.user).groups, self._now):
-            is_in_time = claim.will_wait and occurrence.start < (claim.deadline or occurrence.end)
-            if (occurrence.start <= self._now or is_in_time) and (decided := self._book(claim, occurrence)):
-                return decided
-        return None
-
-    def _book(self, claim: Claim, occurrence: Occurrence) -> Claim | None:
-        turns, ask, config, snapshot = self.turns, claim.ask, self._config, self._snapshot
-        assert ask
-        assert turns.plan
-        if isinstance(usual := self._allowance_of(claim), Refusal) or not self._is_within(occurrence, claim):
-            return None
-        allowance = under_booking(usual, turns.plan.stock(occurrence.booking))
-        if not (want := ask.want(snapshot, config, allowance)).places:
+        due = self._members.due_for(claim, self._allowances(claim.user))
+        if not due or isinstance(usual := self._allowance_of(claim), Refusal):
             return None
         own = self._usual_way(claim, usual)
-        is_usual = isinstance(own, Way) and want.candidates <= ask.want(snapshot, config, usual).candidates
-        own_way = own if isinstance(own, Way) and is_usual else None
-        way = booked_way(claim, own_way, allowance, want.places, occurrence, self._now)
-        claim, standing = changed(claim, account=usual.account), Standing(0, want)
-        if occurrence.start > self._now:
-            why = "Your group's booking has not begun."
-        elif not self._has_room(occurrence, claim):
-            why = f"Your group is using all {occurrence.booking.count} of its booked GPUs."
-        else:
-            verdict = None if claim.has_waited else turns.arrive(claim, way)
-            if isinstance(verdict, Claim) and claim.has_spawn:
-                return verdict
-            may_take = claim.has_waited or isinstance(verdict, Claim)
-            if may_take and (taken := turns.take(changed(claim, has_waited=True), way, standing)):
-                return taken
-            why = "The booked GPUs are still in use."
-            if (
-                claim.may_linger
-                and not claim.is_switching
-                and turns.is_due_soon(claim, way, _VACATING_SECONDS)
-            ):
-                return self._await_booking(self._made_to_wait(claim), occurrence, want, why)
-        if is_usual:
-            return None
-        if refusal := why_not_join(claim, Refusal("taken", why), self._claims, config):
-            return claim.ended(refusal)
-        return self._await_booking(claim, occurrence, want, why)
-
-    def _await_booking(self, claim: Claim, occurrence: Occurrence, want: Want, why: str) -> Claim:
-        """It keeps no room, because the booking does."""
-        self._ahead_in_booking[occurrence] += claim.gpus
-        standing = Standing(self._ahead_in_booking[occurrence], want, why)
-        is_certain = occurrence.start > self._now and standing.number <= occurrence.booking.count
-        starts_by = occurrence.start if is_certain else None
-        times = {"held_until": None, "starts_by": starts_by, "starts_on": None}
-        return changed(claim, state="waiting", has_waited=True, standing=standing, **times)
-
-    def _others_in(self, occurrence: Occurrence, claim: Claim) -> list[tuple[Claim, int]]:
-        assert self.turns.plan
-        return [each for each in self.turns.plan.members_in(occurrence) if each[0].key != claim.key]
-
-    def _is_within(self, occurrence: Occurrence, claim: Claim) -> bool:
-        own = sum(count for other, count in self._others_in(occurrence, claim) if other.user == claim.user)
-        return own + claim.gpus <= occurrence.booking.per_user
-
-    def _has_room(self, occurrence: Occurrence, claim: Claim) -> bool:
-        used = sum(count for _, count in self._others_in(occurrence, claim))
-        return used + claim.gpus <= occurrence.booking.count and self._is_within(occurrence, claim)
-
-    def _with_hint_of_booking(self, refusal: Refusal, allowance: Allowance) -> Refusal:
-        starts = (each.start for each in self._calendar.of_member(allowance.groups, self._now))
-        if not (start := next((start for start in starts if start > self._now), None)):
-            return refusal
-        hint = f"Your group's next booking begins in {duration(start - self._now)}."
-        return replace(refusal, instead=f"{refusal.instead} {hint}".strip())
-
-
-def waiting_for_quota(claim: Claim, quota: str, why: str) -> Claim:
-    assert claim.granted
-    grant = claim.granted.grant
-    want = Want(gpus(grant.count, kind_name(grant.gpu) if grant.gpu else ""))
-    return replace(claim, quota=quota, has_waited=True, held_until=None, standing=Standing(0, want, why))
+        return next(filter(None, (self._members.decide(claim, each, usual, own) for each in due)), None)

@@ -9,7 +9,7 @@ from kubernetes_asyncio import client, config
 
 from gpu_spawner.admission.limits import ANYONE
 from gpu_spawner.admission.offers import find_offers
-from gpu_spawner.claims import rules
+from gpu_spawner.claims import joining
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.controller import Controller
 from gpu_spawner.cluster.pods import Demand
@@ -98,8 +98,8 @@ def test_a_claim_is_counted_once_as_it_becomes_a_pending_and_then_a_running_pod(
 
 
 def test_only_a_request_of_another_shape_waits_for_a_claim_to_land(cluster, monkeypatch):
-    monkeypatch.setattr(rules, "TURN_SECONDS", 60)
-    monkeypatch.setattr(rules, "LANDING_SECONDS", 60)
+    monkeypatch.setattr("gpu_spawner.claims.controller.TURN_SECONDS", 60)
+    monkeypatch.setattr(joining, "LANDING_SECONDS", 60)
 
     async def check():
         cluster.add(a100())
@@ -196,8 +196,8 @@ def test_a_paged_list_is_whole_and_an_expired_watch_lists_again(cluster, monkeyp
 
 
 def test_a_request_waits_for_the_watch_to_show_that_a_stopped_servers_pod_is_gone(cluster, monkeypatch):
-    monkeypatch.setattr(rules, "TURN_SECONDS", 60)
-    monkeypatch.setattr(rules, "LANDING_SECONDS", 60)
+    monkeypatch.setattr("gpu_spawner.claims.controller.TURN_SECONDS", 60)
+    monkeypatch.setattr(joining, "LANDING_SECONDS", 60)
 
     async def check():
         pod = server_pod("from-before-a-restart", "t4")

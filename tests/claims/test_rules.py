@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.claims import rules
+from gpu_spawner.claims import joining, rules
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.sandbox import objects
 from tests.support.nodes import GPU, a100, t4
@@ -397,7 +397,7 @@ def test_a_waiter_lets_an_unequal_claim_land_first_but_not_for_long(seconds, sta
 )
 def test_what_a_new_request_waits_a_moment_for(state, count, seconds, is_settled):
     other = Claim("other", "bob", "", count, state, ask=chosen(count=count), moved_at=100)
-    assert rules.is_settled([other], chosen(count=1), 100 + seconds) == is_settled
+    assert joining.is_settled([other], chosen(count=1), 100 + seconds) == is_settled
 
 
 def test_a_stopped_server_takes_room_until_its_pod_has_gone_but_does_not_count_against_limits():
@@ -417,8 +417,8 @@ def test_those_who_wait_for_a_quota_keep_their_order_and_their_deadline():
         world.wait(name)
         world.advance(100)
     for name in ("second", "first"):
-        assert not rules.why_not_join(world.claims[name], Refusal("quota", ""), world.claims, world.config)
-        world.claims[name] = rules.waiting_for_quota(world.claims[name], "hub/gpu", "The quota is used up.")
+        assert not joining.why_not_join(world.claims[name], Refusal("quota", ""), world.claims, world.config)
+        world.claims[name] = joining.waiting_for_quota(world.claims[name], "hub/gpu", "The quota is used up.")
     world.step()
     assert (world.line, world.free) == ({"first": 1, "second": 2}, 2)
     world.advance(1600)
@@ -434,7 +434,7 @@ def test_one_who_waits_for_a_quota_is_judged_by_their_present_groups(groups, sta
     world = Simulation(a100(taints=RESERVED), config={**LAB, "limits": limits}, groups={"ada": ["lab"]})
     world.lands_at_once = False
     world.wait("ada", 4)
-    world.claims["ada"] = rules.waiting_for_quota(world.claims["ada"], "hub/gpu", "The quota is used up.")
+    world.claims["ada"] = joining.waiting_for_quota(world.claims["ada"], "hub/gpu", "The quota is used up.")
     world.groups["ada"] = groups
     world.advance(1)
     assert world.state("ada") == state
@@ -456,4 +456,4 @@ def test_which_new_start_takes_a_kept_place(new, is_same):
 
     world = Simulation(a100(), t4())
     old = claim(model="a100", wait=True)
-    assert rules.takes_place_of(old, claim(**new), world.snapshot, world.config) == is_same
+    assert joining.takes_place_of(old, claim(**new), world.snapshot, world.config) == is_same
