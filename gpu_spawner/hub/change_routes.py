@@ -197,6 +197,7 @@ class ChangePageHandler(RuntimeHandler[Runtime]):
             is_done=bool(self.get_argument("done", "")),
             holds=pod and gpus(pod.gpus, (pod.grant or {}).get("model") or ""),
             held_for=claim and claim.held_until and duration(max(1, claim.held_until - time.time())),
+            held_terms=claim and claim.state == "held" and await spawner.describe_held(claim),
             starts_by=claim and claim.starts_by and time_tag(next_minute(claim.starts_by)),
             stop=end and describe_end(end),
             selector=has_choice and Markup(await spawner.render_gpu_selector(is_change=True, start=start)),

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from urllib.parse import urlencode
 
 from jupyterhub.utils import maybe_future, url_path_join
+from markupsafe import Markup
 from traitlets import Any as AnyTrait
 
 from gpu_spawner import __version__
@@ -20,12 +21,14 @@ from gpu_spawner.admission.profiles import Profile, chosen_by
 from gpu_spawner.admission.request import REQUEST_KEYS, MalformedRequest, Request, Terms, parse_request
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.asks import ChosenGpus
-from gpu_spawner.claims.outlook import Prospect
+from gpu_spawner.claims.claim import Claim
+from gpu_spawner.claims.listings import Listing
+from gpu_spawner.claims.outlook import Outlook, Prospect
 from gpu_spawner.hub.drafts import FormDrafts
 from gpu_spawner.hub.offering import Offering
 from gpu_spawner.hub.profile_facts import ProfileFacts, facts_of, key_of, offer_key, profile_facts
 from gpu_spawner.hub.selector import KeptChoice, Picked, Setting, render_selector
-from gpu_spawner.hub.selector_terms import describe, has_terms, limit_summary, terms_part
+from gpu_spawner.hub.selector_terms import Answer, answer_for, has_terms, limit_summary, terms_part
 from gpu_spawner.hub.site_form import APART_KEY, TERM_KEYS, SiteKeys
 from gpu_spawner.hub.upstream import has_own_form
 
@@ -69,21 +72,24 @@ class GpuForm(Offering):
         await self.gpu_runtime.first_list()
         replaces = is_change or self.pending == "spawn"  # after Back, the form replaces the waiting spawn
         allowance, outlook = self.gpu_allowance(is_new=not replaces), self.gpu_outlook(replaces)
-        kept = self._for_change(start) if is_change else self._kept_choice()
+        kept = (KeptChoice(start, {}) if start else None) if is_change else self._kept_choice()
         terms = picked.request.terms if picked else kept.request.terms if kept else Terms()
+        if is_change and not picked:
+            terms = self._terms_of_change(terms)
         if not allowance.choices(terms.account):
             terms = replace(terms, account=None)
         listings = self.gpu_listings(drafts, allowance.choices(terms.account), replaces)
         facts, count = profile_facts(drafts, controller, allowance, listings or ()), len(listings or ())
         options = self.saved_options() if is_change else picked.profile if picked else {}
+        profiles = self._profiles(drafts)
+        profile = facts_of(chosen_by(options, profiles), facts)
         if is_change:
-            profile = facts_of(chosen_by(options, self._profiles(drafts)), facts)
             if profile and listings:
                 listings = [each for each in listings if offer_key(each.offer.gpu) in profile.reaches]
             facts, last = [], None if controller.pod_of(self.server_key) else last
         setting = Setting(
             default_gpus=allowance.default_gpus,
-            limit=limit_summary(allowance.choices(terms.account)),
+            limit=limit_summary(allowance),
             ways=self._ways_to_wait(is_change),
             max_wait=controller.config.max_wait,
             is_quota_tight=time.monotonic() < controller.quota_met_at + _QUOTA_SECONDS,
@@ -92,16 +98,13 @@ class GpuForm(Offering):
             has_left_out=len(listings or ()) < count,
         )
         answer = None
-        if listings is not None and has_terms(outlook, allowance):
-            prospect_of = partial(
-                self._prospect_of, options, self._profiles(drafts), facts, allowance, setting
-            )
+        if listings is not None and (terms.duration or has_terms(outlook, allowance)):
+            prospect_of = partial(self._prospect_of, options, profiles, facts, allowance, setting)
             prospect = None
             if picked and (picked.request.count or picked.is_own):
                 request = replace(picked.request, wait=_way_of(picked, setting), terms=terms)
-                listing = next((each for each in listings if offer_key(each.offer.gpu) == picked.key), None)
                 prospect = prospect_of(request)
-                answer = prospect.start, describe(request, prospect, listing, outlook)
+                answer = _answer(request, prospect, listings, profile, outlook)
             setting = replace(
                 setting, terms=terms_part(listings, outlook, allowance, terms, prospect_of, prospect)
             )
@@ -129,14 +132,26 @@ class GpuForm(Offering):
             request = replace(request, wait=_as_wait(setting.ways[0]))
         return self.gpu_prospect(request, profile, allowance, setting.is_change)
 
-    def _for_change(self, start: Request | None) -> KeptChoice | None:
+    async def describe_held(self, claim: Claim) -> Markup:
+        """Says how the server would end if it took the GPUs that are held for it."""
+        drafts, allowance = await self.form_drafts(), self.gpu_allowance()
+        outlook = self.gpu_outlook(replaces=True)
+        if not (isinstance(claim.ask, ChosenGpus) and has_terms(outlook, allowance)):
+            return Markup()
+        request = replace(
+            claim.ask.request, wait=False, terms=replace(claim.ask.terms, account=claim.account)
+        )
+        profile = chosen_by(self.saved_options(), self._profiles(drafts))
+        prospect = self.gpu_prospect(request, profile, allowance, is_change=True)
+        listings = self.gpu_listings(drafts, allowance.choices(claim.account), replaces=True) or ()
+        return (
+            _answer(request, prospect, listings, None, outlook).text if prospect.start == "now" else Markup()
+        )
+
+    def _terms_of_change(self, linked: Terms) -> Terms:
         """The account that pays goes on paying. Anyone can make a link, so none can agree to borrow."""
         running = self.gpu_runtime.controller.running(self.server_key)
-        if not (start or running):
-            return None
-        request = start or Request()
-        account = request.terms.account or (running.account if running else None)
-        return KeptChoice(replace(request, terms=Terms(request.terms.duration, False, account)), {})
+        return Terms(linked.duration, False, linked.account or (running.account if running else None))
 
     def _urls(self, is_change: bool) -> tuple[str | None, str | None]:
         """The script's, and the one from which it refreshes the selector."""
@@ -240,6 +255,21 @@ class GpuForm(Offering):
             controller.config,
             self.gpu_allowance(),
         )
+
+
+def _answer(
+    request: Request,
+    prospect: Prospect,
+    listings: Sequence[Listing],
+    profile: ProfileFacts | None,
+    outlook: Outlook,
+) -> Answer:
+    """With a count of 0, the request is for the profile's own GPUs."""
+    keys = [key_of(request)]
+    if profile and not request.count:
+        request, keys = replace(request, count=profile.count), profile.gets
+    listing = next((each for each in listings if [offer_key(each.offer.gpu)] == keys), None)
+    return answer_for(request, prospect, listing, outlook)
 
 
 def _way_of(picked: Picked, setting: Setting) -> bool | Literal["background"]:

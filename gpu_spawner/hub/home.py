@@ -78,7 +78,9 @@ def _describe(spawner: GPUSpawner) -> dict[str, Any]:
         "held_for": claim and claim.state == "held" and duration((claim.held_until or 0) - time.time()),
         "starts_by": claim and claim.starts_by and time_tag(next_minute(claim.starts_by)),
         "stop": end and describe_end(end),
-        "is_borrowed": bool(running and running.lease and running.lease.borrowed_at),
+        "is_borrowed": bool(
+            running and running.lease and running.lease.borrowed_at and not running.recalled_at
+        ),
         "ending": runtime.kept_places.ending_of(key),
         "may_have_gpu": spawner.ready and spawner.may_have_gpus(),
     }

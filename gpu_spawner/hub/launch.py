@@ -5,7 +5,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from math import inf
 from typing import Any, NoReturn
 
 from markupsafe import Markup
@@ -14,17 +13,18 @@ from gpu_spawner.admin.metrics import count_refusal
 from gpu_spawner.admission.grant import Grant
 from gpu_spawner.admission.request import Request, Terms
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.admission.wording import duration, exact_duration
-from gpu_spawner.claims.asks import Ask, Granted
+from gpu_spawner.admission.wording import duration
+from gpu_spawner.claims.asks import Ask, ChosenGpus, Granted
 from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.counts import lingering
 from gpu_spawner.cluster.annotations import CLAIM_ANNOTATION
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus import hardware
 from gpu_spawner.hub import upstream
+from gpu_spawner.hub.costs import lasting
 from gpu_spawner.hub.form_fields import OptionsReader
 from gpu_spawner.hub.kept_places import cancel_url
-from gpu_spawner.hub.selector_terms import describe_end
+from gpu_spawner.hub.selector_terms import describe_stop
 from gpu_spawner.hub.times import clock, iso, next_minute, time_tag
 from gpu_spawner.k8s.tree import Object, get
 
@@ -185,7 +185,9 @@ class Launch:
         end = f"The wait ends after {duration((claim.deadline or 0) - claim.joined_at)}."
         if at := claim.starts_by and next_minute(claim.starts_by):
             is_in_time = (claim.starts_by or 0) < (claim.deadline or 0)
-            late = f" {end} To wait longer, cancel, and choose to wait in the background."
+            late = f" {end}"
+            if self.spawner.can_wait_in_background and isinstance(claim.ask, ChosenGpus):
+                late += ' To wait longer, cancel, and choose "Start without a GPU and wait in line".'
             end = f"Your turn comes by about {clock(at)}.{'' if is_in_time else late}"
         more: dict[str, Any] = {
             "gpu_place_in_line": standing.number,
@@ -202,10 +204,12 @@ class Launch:
         if lease.borrowed_at:
             notice = duration(self.config.warn_before)
             self.tell(f"Your GPUs are borrowed. Their owners can take them back, with a warning of {notice}.")
-        if (end := lease.latest_end) and end.at < time.time() + (lease.seconds or inf):
-            self.tell(f"Your server {describe_end(end).striptags()}", at=end.at)
-        elif lease.seconds:
-            self.tell(f"Your server will be stopped {exact_duration(lease.seconds)} after it is ready.")
+        end, now, grant, use = lease.latest_end, time.time(), self.placed_by, None
+        if grant and grant.gpu and not lease.booked_until:
+            for allowance in self.spawner.gpu_allowance().choices(lease.account)[:1]:
+                use = lasting(grant.gpu, grant.count, allowance, self.cluster.snapshot(), self.config, now)
+        if stop := describe_stop(lease.seconds, end, use, now):
+            self.tell(f"Your server {stop.striptags()}", at=end.at if end else None)
 
     def tell(
         self, sentence: str, raw: str = "", may_cancel: bool = False, at: float | None = None, **more: object

@@ -18,7 +18,7 @@ from gpu_spawner.admission.wording import duration
 from gpu_spawner.claims.listings import Listing
 from gpu_spawner.gpus.names import select_models, select_vendor
 from gpu_spawner.hub.profile_facts import ProfileFacts, key_of, offer_key
-from gpu_spawner.hub.selector_terms import Row, TermsPart
+from gpu_spawner.hub.selector_terms import Answer, Row, TermsPart
 from gpu_spawner.hub.site_form import APART_KEY, CHOOSING_KEYS
 
 STATIC_FOLDER = Path(__file__).parent / "static"
@@ -33,6 +33,7 @@ _LAST = Markup(
 )
 _REFRESH = Markup(' data-refresh-url="{}"')
 _DATA = Markup('<div id="gpu-{}" hidden{}>{}</div>\n')
+_START = Markup(' data-start="{}"{}')
 _SCRIPT = Markup('<script src="{}"></script>\n')
 
 
@@ -211,11 +212,11 @@ def render_selector(
     setting: Setting,
     kept: KeptChoice | None,
     last: Request | None,
-    answer: tuple[str, Markup] | None,
+    answer: Answer | None,
     script_url: str | None,
     refresh_url: str | None,
 ) -> str:
-    """`listings` is None when the cluster cannot be read. `answer` says what would come of a choice."""
+    """`listings` is None when the cluster cannot be read."""
     choices, fields = _render_fields(
         None if listings is None else tuple(listings),
         setting,
@@ -228,7 +229,8 @@ def render_selector(
         terms = json.dumps(replace(last.terms, borrow=False).to_options())
         fields += _LAST.format(choice.key, last.count, terms, what.get(gpu.mode, f"{last.count} {name}"))
     if answer:
-        fields += _DATA.format("answer", Markup(' data-start="{}"').format(answer[0]), answer[1])
+        marks = _START.format(answer.start, " data-needs-less-time" * answer.needs_less_time)
+        fields += _DATA.format("answer", marks, answer.text)
     fields += _DATA.format("profiles", Markup(" data-live"), json.dumps(list(map(vars, profiles))))
     fields += _DATA.format("kept-profile", "", json.dumps(dict(kept.profile) if kept else {}))
     section = _SECTION.format(_REFRESH.format(refresh_url) if refresh_url else "", fields)

@@ -14,7 +14,8 @@ def iso(at: float | None) -> str | None:
 
 
 def next_minute(at: float) -> float:
-    return ceil(at / 60) * 60
+    """By whole seconds, so that a script that has the time from `iso` comes to the same minute."""
+    return ceil(int(at) / 60) * 60
 
 
 def clock(at: float) -> str:

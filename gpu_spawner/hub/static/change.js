@@ -10,7 +10,7 @@
       const hasGpu = "hasGpu" in button.dataset;
       button.disabled = !count && !hasGpu;
       if (waits) button.textContent = "Wait in line";
-      else button.textContent = count || !hasGpu ? "Restart with this GPU" : "Restart without a GPU";
+      else button.textContent = hasGpu && byId("gpu-none").checked ? "Restart without a GPU" : "Restart with this GPU";
     };
     if (document.readyState === "loading") document.addEventListener("DOMContentLoaded", word);
     else word();

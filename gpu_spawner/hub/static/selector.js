@@ -10,6 +10,7 @@
   const none = one("#gpu-none");
   const own = one("#gpu-own");
   const last = one("#gpu-last"); // null for someone who has had no GPU
+  const outlook = one("#gpu-outlook");
   const waitPart = one("#gpu-wait-part");
   const waits = all("[name=gpu_wait]"); // the best first, and "Do not wait" last
   const [duration, account, borrow] = ["duration", "account", "borrow"].map((name) => one(`#gpu-${name}`));
@@ -97,7 +98,8 @@
     const isAnswered = answer.question === question();
     const start = isAnswered ? answer.start : "";
     if (question() !== asked && root.dataset.refreshUrl) refresh();
-    one("#gpu-outlook").classList.toggle("invisible", !isAnswered);
+    outlook.classList.toggle("invisible", !isAnswered);
+    outlook.classList.toggle("text-warning-emphasis", start === "never");
     showTerms(picked, wanted, start);
     const isShort = start && start !== "never" ? start === "in_line" : wanted > most(picked, "now");
     const [isFull, isGone] = [picked && isShort, wanted > most(picked, "ever")];
@@ -109,6 +111,7 @@
     let status = isStale ? "The hub is not answering, so these counts may be out of date." : "";
     if (borrow.required && !borrow.checked && wanted <= mostEver(picked)) status = "To have this, agree to borrow it.";
     else if (isGone) status = "Your choice cannot be had now. Pick another.";
+    else if (start && "needsLessTime" in answer) status = `Choose a shorter time${detail.waits ? ", or wait" : ""}.`;
     else if (isFull) status = `Your choice is not free now.${waits.length > 2 ? " How do you want to wait?" : ""}`;
     say("#gpu-status", whyNotProfile() || status);
     root.dispatchEvent(new CustomEvent("gpu-choice", { bubbles: true, detail }));
@@ -248,15 +251,17 @@
     window.gpuLocalTimes?.(fresh);
     for (const element of all("[data-without-script]", fresh)) element.remove();
     const said = one("#gpu-answer", fresh);
-    answer = { question, start: said?.dataset.start ?? "" };
-    if (one("#gpu-outlook").innerHTML !== (said?.innerHTML ?? "")) one("#gpu-outlook").replaceChildren(...(said?.childNodes ?? []));
+    answer = { question, start: "", ...said?.dataset };
+    if (outlook.innerHTML !== (said?.innerHTML ?? "")) outlook.replaceChildren(...(said?.childNodes ?? []));
     for (const select of [duration, account]) renewOptions(select, one(`#${select.id}`, fresh));
     for (const part of all("[data-live]", fresh)) renew(one(`#${part.id}`), part);
     const [picked, focused] = [pickedRow(), document.activeElement];
     const isSameList = keys(fresh) === listed;
     listed = keys(fresh);
     const pairs = rows(fresh).map((row) => [rowOf(row.dataset.offer), row]);
-    for (const [shown, row] of pairs) if (shown) renew(one("[data-now]", shown), one("[data-now]", row));
+    for (const part of ["[data-now]", "[data-note]"]) {
+      for (const [shown, row] of pairs) if (shown) renew(one(part, shown), one(part, row));
+    }
     if (isSameList) return;
     const list = one("#gpu-offers", fresh);
     if (picked && !pairs.some(([shown]) => shown === picked)) {
@@ -264,7 +269,7 @@
       for (const row of rows(group)) if (row !== picked) row.remove();
       Object.assign(one("[data-now]", picked).dataset, { now: 0, ever: 0 });
       for (const key of ["lentNow", "lentEver"]) delete counts(picked)[key];
-      one("[data-note]", picked)?.remove();
+      one("[data-note]", picked).replaceChildren();
       one("[data-free]", picked).textContent = "no longer on offer";
       list.lastElementChild.append(group);
     }
@@ -312,7 +317,7 @@
     one("button", last).hidden = false;
     one("button", last).addEventListener("click", () => {
       one("input", rowOf(last.dataset.key)).checked = true;
-      const terms = JSON.parse(last.dataset.terms);
+      const terms = question() ? JSON.parse(last.dataset.terms) : {}; // or else the form does not ask for them
       for (const select of [duration, account]) {
         const value = terms[select.name.replace("-", "_")] ?? "";
         const isListed = [...select.options].some((each) => each.value === value);
