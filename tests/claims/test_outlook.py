@@ -2,19 +2,14 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
-from gpu_spawner.claims.claim import Claim
-from gpu_spawner.claims.counts import Held, for_newcomer
-from gpu_spawner.claims.listings import booked_by_others, find_listings
-from gpu_spawner.claims.outlook import Outlook, plan_for_newcomer
-from gpu_spawner.claims.plan import needs_plan
+from gpu_spawner.claims.listings import booked_by_others
 from gpu_spawner.claims.rules import step
-from gpu_spawner.cluster.pods import Demand
 from tests.support.nodes import a100, t4
-from tests.support.simulation import Simulation, chosen
+from tests.support.outlooks import allowance_of, listings_of, new_claim, outlook_of, prospect_of
+from tests.support.simulation import Simulation
 
 HOUR, GIB = 3600, 2**30
 LENDING = {"name": "lab", "groups": ["lab"], "node_selector": {"owner": "lab"}, "lend": True}
@@ -25,41 +20,10 @@ def owned(node):
     return node
 
 
-def outlook_of(world):
-    """As the controller's `snapshot` and `plan` give it."""
-    snapshot, plan = for_newcomer(world.snapshot, world.claims), None
-    if needs_plan(world.claims, world.calendar, world.now):
-        plan = plan_for_newcomer(snapshot, world.claims, world.config, world.calendar, world.now)
-        snapshot = replace(snapshot, kept=[*snapshot.kept, *plan.table.out_of_reach(world.now)])
-    return Outlook(world.claims, snapshot, plan, world.config, world.calendar, world.now)
-
-
-def allowance_of(world, user):
-    return Held(world.claims.values()).against(world.allowance(user), user, None)
-
-
-def new_claim(world, user, count=1, wait=False, needs=(), **options):
-    ask = chosen(needs, count=count, wait=wait, **options)
-    claim = Claim("new", user, "new", count, ask=ask, joined_at=world.now)
-    if wait == "background":
-        return replace(claim, is_change=True, has_spawn=False)
-    return replace(claim, deadline=world.now + world.config.max_wait if wait else None)
-
-
-def prospect_of(world, user, **options):
-    return outlook_of(world).of(new_claim(world, user, **options), allowance_of(world, user))
-
-
 def decided(world, claim):
     inputs = world.snapshot, world.allowance, world.config, world.now, world.calendar
     _, transitions = step(world.claims | {claim.id: claim}, *inputs)
     return next(after for _, after in transitions if after.id == claim.id)
-
-
-def listings_of(world, user, account=None):
-    allowances = allowance_of(world, user).choices(account)
-    found = find_listings(outlook_of(world), lambda model: [Demand()], allowances, (user, "new"))
-    return {each.offer.gpu.model.split("-")[0]: each for each in found}
 
 
 def counts(listing):

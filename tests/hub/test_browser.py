@@ -98,6 +98,7 @@ def test_untouched_it_asks_for_no_gpu(open_form):
 def test_picking_two_a100s_and_a_profile(open_form):
     user, page = open_form()
     pick(page, "A100", "Exclusive", count=2)
+    expect(page.locator("#gpu-selector :is(select, [type=checkbox], #gpu-outlook):visible")).to_have_count(1)
     radio(page, "Large").check()
     pod = start(page, user)
     assert (pod["spec"]["nodeName"], limits(pod), env(pod)["SIZE"]) == ("whole", {GPU: "2"}, "Large")

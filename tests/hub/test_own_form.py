@@ -9,10 +9,13 @@ from tests.support.pods import assert_no_gpu, env, limits
 CONFIG = """
 from kubespawner import KubeSpawner
 
+TERMS = "gpu_duration", "gpu_borrow", "gpu_account"
+
 class CourseSpawner(KubeSpawner):
     async def options_form(self, _):
         count = '<select name="gpu_count"></select>' * (self.user.name == "counter")
-        return f'<input name="course"><input name="gpu_for_course"><input name="gpu_mod">{count}'
+        terms = "".join(f'<input name="{name}">' for name in TERMS) * (self.user.name == "biller")
+        return f'<input name="course"><input name="gpu_for_course"><input name="gpu_mod">{count}{terms}'
 
     def options_from_form(self, fields):
         course = fields.get("course")[0]
@@ -26,6 +29,8 @@ class CourseSpawner(KubeSpawner):
             return {"course": course, "gpu_count": int(fields["cards"][0])}
         if course == "has-own-models":
             return {"course": course, "gpu_model": "none"}
+        if course == "has-own-terms":
+            return {"course": course, **{name: fields[name][0] for name in TERMS}}
         card = fields.get("gpu_for_course", [""])[0] or None
         count = {"gpu_count": fields["gpu_count"][0]} if "gpu_count" in fields else {}
         return {"course": course, "gpu_pick": card, **count}
@@ -48,6 +53,8 @@ def apply_options(spawner, options):
         spawner.environment["CARDS"] = str(options["gpu_count"])
     if options.get("course") == "has-own-models":
         spawner.environment["MODEL"] = options["gpu_model"]
+    if options.get("course") == "has-own-terms":
+        spawner.environment["TERMS"] = " ".join(options[name] for name in TERMS)
 
 c.CourseSpawner.apply_user_options = apply_options
 c.JupyterHub.spawner_class = CourseSpawner
@@ -125,3 +132,26 @@ def test_a_form_with_a_field_of_our_name_is_left_to_pick_gpus_by_itself(hub):
     assert user.submit({"course": "a", "gpu_count": "some"}) is None
     assert user.pod["spec"]["nodeName"] == "t4"
     assert "this hub's own form has a field gpu_count" in hub.log
+
+
+def test_fields_with_the_names_of_our_terms_stay_the_sites_beside_the_selector(hub):
+    user = hub.user("biller").log_in()
+    assert 'id="gpu-selector"' in user.form()
+    sites = {"course": "has-own-terms", "gpu_duration": "a term", "gpu_borrow": "maybe", "gpu_account": "p-7"}
+
+    def outcome():
+        return env(user.pod)["TERMS"], limits(user.pod), user.change(method="GET").json()["end_reason"]
+
+    t4s = {"gpu-offer": "T4/exclusive/", "gpu-count": "2"}
+    assert user.submit(sites | t4s | {"gpu-duration": "2h"}) is None
+    assert outcome() == ("a term maybe p-7", {GPU: "2"}, "time_limit")
+    user.switch({"gpu_model": "a100"})
+    assert outcome() == ("a term maybe p-7", {GPU: "1"}, None)
+    user.stop()
+    assert user.submit(sites | t4s) is None
+    user.stop()
+    user.start()  # as it was saved
+    assert outcome() == ("a term maybe p-7", {GPU: "2"}, None)
+    user.stop()
+    assert user.submit(sites | {"gpu-offer": "none"}) is None
+    assert outcome() == ("a term maybe p-7", {}, None)
