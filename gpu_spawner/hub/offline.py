@@ -1,5 +1,7 @@
 """The hub's own checks and drafts, for commands that have no hub."""
 
+import asyncio
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from traitlets import TraitError
@@ -35,4 +37,12 @@ class OfflineSite:
         site.node_selector = {each.key: each.values[0] for each in pod.selector}
         site.tolerations = [each.to_manifest() for each in pod.tolerations]
         site.priority_class_name = pod.priority_class
-        return site_drafts(site, config).for_offers(snapshot)
+
+        async def for_each_model() -> dict[str, Sequence[Demand]]:
+            drafts = site_drafts(site, config).for_offers(snapshot)
+            found = {model: drafts(model) for model in snapshot.models}
+            await asyncio.sleep(0)  # This starts KubeSpawner's task that closes its client.
+            return found
+
+        # A draft is serialized by KubeSpawner's client, which exists only in an event loop.
+        return asyncio.run(for_each_model()).__getitem__

@@ -175,3 +175,9 @@ def test_a_named_user_and_a_misspelt_group(validate):
 def test_an_override_that_rules_out_a_node_withholds_its_gpus(validate):
     found = rows(validate("models: {T4: {override: {node_selector: {disk: ssd}}}}", "--from nodes.json"))
     assert ["T4: t4 is ruled out by the site's node selector or affinity"] in found
+
+
+def test_the_sites_own_selector_withholds_gpus_too(validate):
+    found = rows(validate("{}", "--from nodes.json --node-selector kubernetes.io/hostname=t4"))
+    assert ["T4", "1", "1", "1"] in found
+    assert ["A100-SXM4-40GB: a100 is ruled out by the site's node selector or affinity"] in found
