@@ -12,6 +12,7 @@ from jupyterhub.utils import maybe_future
 
 from gpu_spawner.admission.placement import own_gpu_resource, withdraw_own_request
 from gpu_spawner.admission.request import Request
+from gpu_spawner.claims.asks import ChosenGpus
 from gpu_spawner.claims.claim import RunningPod
 from gpu_spawner.cluster.pods import read_demand
 from gpu_spawner.cluster.servers import Server
@@ -144,7 +145,11 @@ class GPUSpawner(HostsRuns, StopNotice, TimeLimited, OutlastsOutages, OptionsRea
         """A borrower whose GPUs are taken back is restarted without them, and waits in the background."""
         if self.gpu_run:  # Its command would not start again.
             return None
-        if (request := (await read_options(self)).request).count:
+        request = (await read_options(self)).request
+        change = self.gpu_runtime.controller.change_of(self.server_key)
+        if change and isinstance(change.ask, ChosenGpus):  # Its user has asked for other GPUs since.
+            request = change.ask.request
+        if request.count:
             options = await options_with(self, replace(request, wait="background"))
         else:  # A profile's own GPUs can be waited for only on the progress page.
             options = self.saved_options() | {"gpu_wait": True}

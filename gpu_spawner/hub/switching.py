@@ -105,12 +105,17 @@ class Switches:
 
     async def _see_through(self, handler: BaseHandler, user: User, name: str) -> None:
         """If the hub exits, this is cancelled, and leaves the switch saved."""
+        is_forced = bool(user.spawners[name].gpu_switch.why)
         try:
             ending = await self._switch(handler, user, name)
         except Exception as error:
             self._log.exception("gpu-spawner cannot change the GPUs of %s:%s", user.name, name)
             ending = f"The change of GPU failed. {words_of(error)}"
-        self._controller.end_change((user.name, name))
+        # A borrower's new server waits in the background, and that wait goes on.
+        if (claim := self._controller.change_of((user.name, name))) and not (
+            is_forced and claim.will_wait and name in user.orm_spawners and user.spawners[name].ready
+        ):
+            self._controller.end(claim.id)
         if ending:
             self._kept_places.note_ending((user.name, name), ending)
         if name in user.orm_spawners:
