@@ -31,7 +31,8 @@ def with_loans(allowance: Allowance, config: GpuConfig) -> Allowance | None:
 
 
 def is_lender(allowance: Allowance, config: GpuConfig) -> bool:
-    return any(each.lend and each.name in allowance.reservations for each in config.reservations)
+    """`lend` does not matter: owners can still take back what was borrowed before it was turned off."""
+    return any(each.name in allowance.reservations for each in config.reservations)
 
 
 class Recalls:

@@ -127,3 +127,10 @@ def test_an_owners_wait_outlasts_a_warning_that_is_longer_than_max_wait():
     world.advance(3599)
     world.run_for(1)
     assert world.state("olga") == "theirs"
+
+
+def test_a_loan_can_be_taken_back_after_lending_is_turned_off():
+    world = world_of(cards=1)
+    borrow(world, ada=1)
+    world.config = world_of(lend=False).config
+    assert (world.ask("olga"), warned(world)) == ("waiting", {"ada": WARNING})
