@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from jupyter_client.kernelspec import find_kernel_specs
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from nbformat import read, write
+from traitlets.config import Config
 
 
 class PrintingClient(NotebookClient):
@@ -26,10 +29,10 @@ class PrintingClient(NotebookClient):
 def main(source: str, target: str) -> None:
     notebook: Any = read(source, as_version=4)  # type: ignore[no-untyped-call]
     spec, kernels = notebook.metadata.get("kernelspec", {}), find_kernel_specs()
-    kernel = spec.get("name") or "python3"
+    kernel, is_python = spec.get("name") or "python3", spec.get("language", "python") == "python"
     if kernel not in kernels:
         # A notebook from a laptop names that laptop's environment.
-        if spec.get("language", "python") != "python" or "python3" not in kernels:
+        if not is_python or "python3" not in kernels:
             sys.exit(f"The server has no kernel {kernel}. It has: {', '.join(kernels)}.")
         print(f"The server has no kernel {kernel}, so the notebook runs on python3.", file=sys.stderr)
         kernel = "python3"
@@ -40,8 +43,12 @@ def main(source: str, target: str) -> None:
     def save(**_: object) -> None:
         write(notebook, target)  # type: ignore[no-untyped-call]
 
+    # Over TCP, IPython's kernel prints a warning about eavesdropping. Other kernels may have nothing else.
+    sockets = tempfile.TemporaryDirectory(dir="/tmp") if os.access("/tmp", os.W_OK) else None
+    local = {"transport": "ipc", "ip": f"{sockets.name}/kernel"} if sockets and is_python else {}
     client = PrintingClient(
         notebook,
+        config=Config(KernelManager=local),
         kernel_name=kernel,
         startup_timeout=300,
         resources={"metadata": {"path": str(Path(source).parent)}},
