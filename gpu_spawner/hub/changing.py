@@ -27,6 +27,11 @@ from gpu_spawner.hub.upstream import Settings, apply_overrides
 
 _NOT_RUNNING = Refusal("unavailable", "Only a running server can change its GPU.")
 _UNDER_WAY = Refusal("unavailable", "This server is changing its GPU already.")
+_HAS_RUN = Refusal(
+    "unavailable",
+    "This server is running a command for `gpu-spawner run`, which a change of GPU would end.",
+    "To give the GPU back now, stop the server.",
+)
 _NOTHING_HELD = Refusal("unavailable", "No GPU is held for this server.")
 _OWN_FORM = Refusal("impossible", "This hub's own form chooses GPUs. Stop your server, and start it again.")
 _OUTAGE = Refusal("unavailable", "Kubernetes is not answering the hub. Try again in a moment.")
@@ -102,6 +107,8 @@ async def change(handler: BaseHandler, spawner: GPUSpawner, request: Request | N
 def _check_server(spawner: GPUSpawner) -> None:
     if spawner.gpu_switch or not spawner.ready:
         _refuse(_UNDER_WAY if spawner.gpu_switch else _NOT_RUNNING)
+    if spawner.gpu_run:
+        _refuse(_HAS_RUN)
 
 
 async def _check_hub(handler: BaseHandler, spawner: GPUSpawner) -> None:

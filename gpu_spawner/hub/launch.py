@@ -186,7 +186,8 @@ class Launch:
         if at := claim.starts_by and next_minute(claim.starts_by):
             is_in_time = (claim.starts_by or 0) < (claim.deadline or 0)
             late = f" {end}"
-            if self.spawner.can_wait_in_background and isinstance(claim.ask, ChosenGpus):
+            has_choice = isinstance(claim.ask, ChosenGpus) and not self.spawner.gpu_run
+            if has_choice and self.spawner.can_wait_in_background:
                 late += ' To wait longer, cancel, and choose "Start without a GPU and wait in line".'
             end = f"Your turn comes by about {clock(at)}.{'' if is_in_time else late}"
         more: dict[str, Any] = {

@@ -16,7 +16,7 @@ from jupyterhub.utils import url_escape_path, url_path_join
 from tornado.web import HTTPError, RequestHandler
 
 from gpu_spawner.admission.verdicts import Refusal
-from gpu_spawner.admission.wording import printable
+from gpu_spawner.admission.wording import granted, printable
 from gpu_spawner.claims.routes import GpuApiHandler
 from gpu_spawner.hub.kept_places import HUB_RUN
 from gpu_spawner.hub.reasons import ErrorHasReason, reason_of, words_of
@@ -72,6 +72,7 @@ class _RunsHandler(ErrorHasReason, GpuApiHandler[Runtime]):
             state = {None: "running", "stop": "stopping"}.get(spawner.pending, "starting")
         else:
             state, run = "stopped", run.ended("stopped", _LOST)
+        claims = self.runtime.controller.of_server((user.name, server)) if run.has_server else ()
         return {
             **{key: getattr(run, key) for key in ("id", "command", "status", "reason", "message")},
             "detached": run.is_detached,
@@ -81,6 +82,10 @@ class _RunsHandler(ErrorHasReason, GpuApiHandler[Runtime]):
             "server_state": state,
             "has_server": run.has_server and state != "stopped",
             "url": url_path_join(user.url, url_escape_path(server), "/"),
+            "gpus": granted(facts) if state == "running" and (facts := spawner.gpu_facts) else None,
+            "place": next(
+                (each.standing.number for each in claims if each.is_in_line and each.standing), None
+            ),
             "mounts": lasting_mounts(spawner) if state == "running" else {},
             "silence_seconds": silence_seconds(run),
             "hub_process": HUB_RUN,
@@ -121,8 +126,10 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
     async def put(self, run_id: str) -> None:
         """Starts the run's server, unless it is active. So a client that got no answer can ask again."""
         user, body = self.check_scopes(), object_in_body(self)
-        if body.keys() - {"options", "command", "detach", "for_files"}:
-            raise HTTPError(400, "The body has only the keys options, command, detach and for_files.")
+        if body.keys() - {"options", "command", "detach", "for_files", "dry_run"}:
+            raise HTTPError(
+                400, "The body has only the keys options, command, detach, for_files and dry_run."
+            )
         if found := _find(user, run_id):
             server, run = found
             if run.is_detached or body.get("for_files"):
@@ -140,6 +147,9 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
             await self._check_new(user, server, options, bool(body.get("detach")))
             command = printable(command[:_LONGEST_COMMAND])
             run = Run(run_id, command, time.time(), options, has_server=False, owns_server=bool(server))
+        if body.get("dry_run"):
+            self.set_status(204)
+            return
         if not (found and self.model(user, server, run)["server_state"] != "stopped"):
             self._run = run
             if server not in user.spawners or not user.spawners[server].active:
@@ -158,17 +168,27 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
             raise HTTPError(400, f"{APART_KEY} is set by the form only.")
         if len(_runs_of(user)) >= MOST_RUNS:
             raise refusal_error(_TOO_MANY)
+        most = await self.get_current_user_named_server_limit() if server else 0
+        if 0 < most <= len(user.orm_spawners.keys() - {""}):
+            cause = f"A run needs a named server, and you have reached this hub's limit of {most}."
+            raise refusal_error(Refusal("limit", cause, "Delete one, or fetch or remove an ended run."))
+        if not server and self._is_in_use(user.spawner):
+            raise refusal_error(_DEFAULT_IN_USE)
         if will_detach:
             twin = await about_to_start(self, user, server, dict(options))
             if not await may_have_lasting_volume(twin):
                 raise refusal_error(_NO_VOLUME)
 
+    def _is_in_use(self, spawner: Any, run_id: str | None = None) -> bool:
+        """A place in line counts, unless it is that run's own."""
+        has_place = self.runtime.controller.kept_for(spawner.server_key)
+        is_own = spawner.gpu_run and spawner.gpu_run.id == run_id
+        return bool(spawner.active or spawner.gpu_switch or (has_place and not is_own))
+
     async def spawn_single_user(self, user: User, server: str, *names: str, options: object) -> None:
         """JupyterHub's handler calls it once its own checks have passed."""
         spawner, run = user.spawners[server], self._run
-        other = spawner.gpu_run
-        has_place = self.runtime.controller.kept_for(spawner.server_key)
-        if spawner.active or spawner.gpu_switch or (has_place and not (other and other.id == run.id)):
+        if self._is_in_use(spawner, run.id):
             raise refusal_error(_DEFAULT_IN_USE)
         spawner.take_back_from_run("stopped", _LOST)
         run = replace(run, has_server=True, options_before=spawner.orm_spawner.user_options)
@@ -206,9 +226,9 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
     async def delete(self, run_id: str) -> None:
         user, keep = self.check_scopes(), bool(self.get_argument("keep", ""))
         server, run = _existing(user, run_id)
-        if not run.ended_at:
-            user.spawners[server].save_run(run := run.ended("cancelled", "The run was stopped by its user."))
-        ending = self.runtime.runs.end(user.orm_spawners[server], run, keep and run.is_detached)
+        run = run.ended("cancelled", "The run was stopped by its user.")
+        user.spawners[server].save_run(run := replace(run, is_detached=run.is_detached or keep))
+        ending = self.runtime.runs.end(user.orm_spawners[server], run, keep)
         await asyncio.wait([ending], timeout=_STOP_SECONDS)
         is_done = not (left := _find(user, run_id)) or (keep and ending.done() and not left[1].has_server)
         self.set_status(204 if is_done else 202)

@@ -77,9 +77,9 @@ class HostsRuns(StopNotice):
     def take_back_from_run(self, reason: str, message: str) -> None:
         """Call it when the server is not running."""
         if run := self.gpu_run:
+            self.gpu_stop = None  # Its notice would offer to resume with the run's GPUs, but with no command.
             if not run.owns_server:
-                # The notice of a stop would offer to resume with the run's GPUs.
-                self.orm_spawner.user_options, self.gpu_stop = run.options_before, None
+                self.orm_spawner.user_options = run.options_before
             self.save_run(replace(run.ended(reason, message), has_server=False))
 
     async def apply_group_overrides(self) -> None:

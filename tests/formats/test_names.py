@@ -44,7 +44,7 @@ FLAGS = {
     "run": "COMMAND --hub --model --count --mode --mig-profile --min-memory-gb --profile --duration --borrow "
     "--account --no-wait --output --detach --dry-run --json",
     "runs": "--hub --json",
-    "runs fetch": "RUN_ID --hub --keep",
+    "runs fetch": "RUN_ID --hub --output --keep",
     "runs logs": "RUN_ID --hub --follow",
     "runs remove": "RUN_ID --hub",
     "runs stop": "RUN_ID --hub",

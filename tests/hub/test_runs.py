@@ -17,6 +17,7 @@ CONFIG = f"""
 {JUPYTER}
 from gpu_spawner.hub import runs
 runs.SILENCE_SECONDS = runs.DETACHED_SILENCE_SECONDS = 6
+c.JupyterHub.named_server_limit_per_user = 1
 c.KubeSpawner.storage_pvc_ensure = True
 c.KubeSpawner.storage_capacity = "1Gi"
 c.KubeSpawner.profile_list = [
@@ -79,6 +80,7 @@ def test_a_notebook_that_fails_comes_back_as_far_as_it_got(client):
     assert run.process.wait(240) == 1
     assert run.out == b"halfway\n"
     assert "ZeroDivisionError" in run.err
+    assert "eavesdropping" not in run.err
     assert "The run has made no model.pt." in run.err
     executed = json.loads((client.folder / "train.executed.ipynb").read_text())
     kinds = [[output["output_type"] for output in cell["outputs"]] for cell in executed["cells"]]
@@ -111,7 +113,9 @@ def test_a_run_outlasts_restarts_of_the_hub_which_cleans_up_after_killed_clients
 def test_ctrl_c_leaves_the_line_and_stops_a_running_server(client, hub, tmp_path):
     run = client.begin("run", "--profile", "shared", *UNTIL_GO, tmp_path / "go").hear("begun")
     waiting = (other := Client(hub, tmp_path)).begin("run", "true").hear("number 1 in line")
-    assert "failed (taken): The T4 GPUs are in use" in other("run", "--no-wait", "true", status=125).err
+    assert [each["state"] for each in json.loads(other("runs", "--json").out)["runs"]] == ["waiting"]
+    refused = Client(hub, tmp_path)("run", "--no-wait", "true", status=125)
+    assert "failed (taken): The T4 GPUs are in use" in refused.err
     waiting.process.terminate()
     waiting.finish(143)
     assert other.runs == []
@@ -125,18 +129,23 @@ def test_ctrl_c_leaves_the_line_and_stops_a_running_server(client, hub, tmp_path
 
 
 def test_a_detached_run_stops_itself_and_is_fetched_without_a_gpu(client, hub, tmp_path):
-    assert "would be lost" in client("run", "--detach", "true", status=125).err
+    for how in ([], ["--dry-run"]):
+        assert "would be lost" in client("run", *how, "--detach", "true", status=125).err
     script = f"{UNTIL_GO[2]}; echo weights > model; exit 3"
-    arguments = "--detach", "--profile", "kept", "--output", "model", "sh", "-c", script, tmp_path / "go"
+    arguments = "--detach", "--profile", "kept", "sh", "-c", script, tmp_path / "go"
     run_id = client("run", *arguments).out.decode().strip()
     eventually(lambda: client("runs", "logs", run_id).out == b"begun\n")
     assert "has not ended" in client("runs", "fetch", run_id, status=125).err
+    assert "refused (limit): A run needs a named server" in client("run", "--dry-run", status=125).err
+    change = hub.api("POST", "/gpu/change", params=client.server_of_run, json={"gpu_count": 0})
+    assert (change.status_code, "a change of GPU would end" in change.text) == (409, True)
 
     (tmp_path / "go").touch()
     hub.expect_free({"T4": 1})
     assert client("runs").out.decode().splitlines()[1].split()[3:7] == ["ended", "exit", "3", "sh"]
+    assert "had no --output, but has written to model." in client("runs", "fetch", run_id, status=3).err
     (client.folder / "model").write_text("mine")
-    fetched = client("runs", "fetch", run_id, status=3)
+    fetched = client("runs", "fetch", run_id, "--output", "model", status=3)
     assert fetched.out == b"begun\nended\n"
     assert "model has changed here" in fetched.err
     results = {each.name: each.read_text() for each in client.folder.iterdir()}
@@ -148,9 +157,25 @@ def test_a_detached_run_stops_itself_and_is_fetched_without_a_gpu(client, hub, t
 def test_a_run_that_is_cut_short_fails_with_the_cause_and_still_brings_back_its_results(client, hub):
     script = "echo half > model; echo begun; sleep 1000"
     run = client.begin("run", "--profile", "kept", "--output", "model", "sh", "-c", script).hear("begun")
-    hub.api("POST", "/gpu/release", params={"user": client.user.name, "server": client.runs[0]["server"]})
+    hub.api("POST", "/gpu/release", params=client.server_of_run)
     assert "failed (released): The run's server was stopped on" in run.finish(125).err.splitlines()[-1]
     assert (run.out, (client.folder / "model").read_text()) == (b"begun\n", "half\n")
+    client.expect_nothing_left()
+
+
+@pytest.mark.any_hub
+def test_results_that_cannot_be_written_here_are_kept_for_a_fetch(client, tmp_path):
+    script = f"{UNTIL_GO[2]}; echo weights > out/model"
+    run = client.begin("run", "--profile", "kept", "--output", "out/", "sh", "-c", script, tmp_path / "go")
+    run.hear("begun")
+    (client.folder / "out").write_text("in the way")
+    (tmp_path / "go").touch()
+    run.finish(125)
+    [kept] = client.runs
+    assert (kept["server_state"], f"fetch {kept['id']}" in run.err) == ("stopped", True)
+    (client.folder / "out").unlink()
+    client("runs", "fetch", kept["id"])
+    assert (client.folder / "out" / "model").read_text() == "weights\n"
     client.expect_nothing_left()
 
 

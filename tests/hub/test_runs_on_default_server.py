@@ -30,6 +30,7 @@ def test_a_run_borrows_the_stopped_default_server_and_leaves_it_as_it_was(client
     pod = user.start(options)
     (precious := client.homes[0] / "thesis").write_text("mine")
     assert "failed (unavailable): This hub has no named servers" in client("run", "true", status=125).err
+    assert "refused (unavailable): This hub has no" in client("run", "--dry-run", status=125).err
     assert user.pod["metadata"]["uid"] == pod["metadata"]["uid"]
     refusal = user.change({"gpu_model": "h100"})
     assert (refusal.status_code, refusal.json()["reason"]) == (400, "impossible")

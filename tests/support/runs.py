@@ -68,6 +68,12 @@ class Client:
         return self.api("GET").json()["runs"]
 
     @property
+    def server_of_run(self):
+        """As the query of a route."""
+        [run] = self.runs
+        return {"user": self.user.name, "server": run["server"]}
+
+    @property
     def servers(self):
         answer = self.hub.api("GET", f"/users/{self.user.name}", params={"include_stopped_servers": 1})
         return answer.json()["servers"]

@@ -1,6 +1,7 @@
 """`gpu-spawner run`."""
 
 import json
+import os
 import secrets
 import shlex
 import sys
@@ -8,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 import click
 
@@ -20,7 +22,7 @@ from gpu_spawner.cli.run.hub import Hub, Json, patiently
 from gpu_spawner.cli.run.remote.supervisor import OWN_FAILURE
 from gpu_spawner.cli.run.server import RunFolder
 
-# Someone wants the server gone, so it is not started again for its files.
+# Someone wants the server gone, so it is not started again unasked for its files.
 _STOPS_ON_PURPOSE = ("admin", "cancelled", "service", "stopped")
 
 
@@ -73,56 +75,67 @@ def run(
         job = {"id": run_id, "detach": detach, "sent_at": time.time(), **_job(command, outputs)}
         the_hub = Hub(hub)
         amount = files.pack(Path.cwd(), archive, job["notebook"][:1]) if command else ""
-        if dry_run:
-            verdict = the_hub.verdict(f"run-{run_id}" * the_hub.has_named_servers, options)
-            sys.exit(_show_verdict(verdict, leaves_line, as_json))
-        hold = Hold(the_hub, run_id)
         body = {"options": options, "command": shlex.join(command)[:200], "detach": detach}
-        with hold.server(body, will_wait=not leaves_line) as folder:
-            tell(f"The server is ready. Sending {amount}.")
-            folder.send(
-                job | {"mounts": hold.run["mounts"], "report_seconds": report_seconds(hold.run)}, archive
-            )
-            try:
-                folder.launch(LOG)
-            except (
-                RunFailure
-            ):  # A short command may have ended, and stopped its server, before the answer came.
-                if not (detach and patiently(lambda: the_hub.report(run_id))["status"] is not None):
-                    raise
-            if detach:
-                hold.is_left_running = True
-                tell(f"The run goes on by itself. Later: {the_hub.runs_command} fetch {run_id}")
-                click.echo(run_id)
-                return
-            status = _follow(the_hub, hold, folder, job)
+        if dry_run:
+            sys.exit(_show_verdict(the_hub.verdict(run_id, body), leaves_line, as_json))
+        hold = Hold(the_hub, run_id)
+        try:
+            with hold.server(body, will_wait=not leaves_line) as folder:
+                tell(f"The server is ready, with {hold.run['gpus'] or 'no GPU'}. Sending {amount}.")
+                _begin(the_hub, hold, folder, job, archive)
+                if detach:
+                    hold.is_left_running = True
+                    tell(f"The run goes on by itself. Later: {the_hub.runs_command} fetch {run_id}")
+                    click.echo(run_id)
+                    return
+                status = _follow(hold, folder, job["outputs"])
+        except (RunFailure, OSError):
+            if hold.is_kept and not _salvage(the_hub, hold.run, folder):
+                tell(f"The run's files are kept. To get them: {the_hub.runs_command} fetch {run_id}")
+            raise
     sys.exit(status)
 
 
-def _follow(hub: Hub, hold: Hold, folder: RunFolder, job: Json) -> int:
+def _begin(hub: Hub, hold: Hold, folder: RunFolder, job: Json, archive: IO[bytes]) -> None:
+    facts = {
+        "mounts": hold.run["mounts"],
+        "report_seconds": report_seconds(hold.run),
+        "other_runs": [each["id"] for each in hub.runs],
+    }
+    folder.send(job | facts, archive)
+    try:
+        folder.launch(LOG)
+    except RunFailure:
+        # A short command may have ended, and stopped its server, before the answer came.
+        if not (job["detach"] and patiently(lambda: hub.report(hold.id))["status"] is not None):
+            raise
+
+
+def _follow(hold: Hold, folder: RunFolder, outputs: Sequence[str]) -> int:
     has_volume = any(hold.run["mounts"].values())
     try:
         ending = copy_output(folder)
         assert ending
-        bring_back(folder, ending, job["outputs"], hold.id)
+        bring_back(folder, ending, outputs, hold.id)
         return int(ending["status"])
-    except RunFailure as error:
-        is_cut_short = hold.run["server_state"] == "stopped" and error.reason not in _STOPS_ON_PURPOSE
-        if is_cut_short and has_volume and job["outputs"]:
-            hold.is_left_running = True
-            _salvage(hub, hold.run, folder)
+    except (RunFailure, OSError) as error:
+        # Results that have not come back must not go with the volume. `run ... | head` wants none.
+        hold.keep = bool(has_volume and outputs) and not isinstance(error, BrokenPipeError)
         raise
 
 
-def _salvage(hub: Hub, run: Json, folder: RunFolder) -> None:
-    """The checkpoints of a run that has met its time limit must not go with its volume."""
+def _salvage(hub: Hub, run: Json, folder: RunFolder) -> bool:
+    """Brings back what a run had written when it was cut short, as by a time limit. Says whether it has."""
+    if run["server_state"] != "stopped" or run["reason"] in _STOPS_ON_PURPOSE:
+        return False
     try:
         with visit(hub, run) as (hold, again):
             again.frames_read = folder.frames_read
-            collect(again, hold.id)
-            hold.keep = False
-    except RunFailure as error:
-        tell(f"{error.message} To try again: {hub.runs_command} fetch {run['id']}")
+            hold.keep = not collect(again, hold.id).is_whole
+    except (RunFailure, OSError) as error:
+        tell(str(error))
+        return False
+    return not hold.keep
 
 
 def spawn_options(flags: dict[str, str | bool | None], profile: str | None, will_wait: bool) -> Json:
@@ -137,20 +150,16 @@ def spawn_options(flags: dict[str, str | bool | None], profile: str | None, will
 
 
 def _job(command: Sequence[str], outputs: Sequence[str]) -> Json:
-    def inside(path: str) -> str:
-        try:
-            return files.inside(Path.cwd(), path)
-        except ValueError:
-            raise RunFailure(f"{path} is not inside the working folder.") from None
-
     notebook = []
     if command and command[0].endswith(".ipynb"):
         if len(command) > 1:
             raise RunFailure("A notebook takes no arguments. Put the options before it.")
         if not Path(command[0]).is_file():
             raise RunFailure(f"There is no notebook {command[0]}.")
-        source = inside(str(Path(command[0]).resolve()))
+        source = files.named(str(Path(command[0]).resolve()))
         notebook = [source, str(PurePosixPath(source).with_suffix(".executed.ipynb"))]
+    if (outputs or notebook) and not os.access(".", os.W_OK):
+        raise RunFailure("The results could not come back, because you may not write to the working folder.")
     # The command expects an output's folder, which is not sent if it is empty or ignored.
     folders = [
         each if each.endswith("/") or Path(each).is_dir() else str(Path(each).parent) for each in outputs
@@ -158,8 +167,8 @@ def _job(command: Sequence[str], outputs: Sequence[str]) -> Json:
     return {
         "command": command,
         "notebook": notebook,
-        "outputs": [*map(inside, outputs), *notebook[1:]],
-        "folders": [*map(inside, folders)],
+        "outputs": [*map(files.named, outputs), *notebook[1:]],
+        "folders": [*map(files.named, folders)],
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 
@@ -9,10 +10,10 @@ import click
 
 from gpu_spawner.cli.hub_address import hub_option
 from gpu_spawner.cli.options import print_table
+from gpu_spawner.cli.run import files
 from gpu_spawner.cli.run.failures import RunFailure, ending_by_signal, tell
 from gpu_spawner.cli.run.holding import collect, copy_output, visit
 from gpu_spawner.cli.run.hub import Hub, Json
-from gpu_spawner.cli.run.remote.supervisor import OWN_FAILURE
 
 _LISTED = ("id", "command", "detached", "began_at", "ended_at", "status", "reason", "message", "server")
 _run_argument = click.argument("run_id", metavar="ID")
@@ -38,7 +39,9 @@ def runs(context: click.Context, hub: str | None, as_json: bool) -> None:
 
 
 def _state(run: Json) -> str:
-    return "ended" if run["ended_at"] else "starting" if run["server_state"] == "starting" else "running"
+    if run["ended_at"]:
+        return "ended"
+    return "waiting" if run["place"] else "starting" if run["server_state"] == "starting" else "running"
 
 
 def _row(run: Json) -> tuple[str, ...]:
@@ -80,26 +83,37 @@ def logs(run_id: str, hub: str | None, follow: bool) -> None:
 @runs.command()
 @_run_argument
 @hub_option
+@click.option(
+    "--output", "outputs", metavar="PATH", multiple=True, help="Bring this back too. May be repeated."
+)
 @click.option("--keep", is_flag=True, help="Do not remove the run afterwards.")
-def fetch(run_id: str, hub: str | None, keep: bool) -> None:
+def fetch(run_id: str, hub: str | None, outputs: Sequence[str], keep: bool) -> None:
     """Print an ended run's log, bring its results into this folder, and remove it.
 
     It exits with the command's status.
     """
     with ending_by_signal():
+        more_outputs = [*map(files.named, outputs)]
         the_hub, run = _find(hub, run_id, needs_files=True)
         if not run["ended_at"]:
             raise RunFailure(
                 f"The run has not ended. To follow it: {the_hub.runs_command} logs --follow {run_id}"
             )
         with visit(the_hub, run) as (hold, folder):
-            if not collect(folder, run_id):
-                tell(f"The run is kept, with its files in {folder.name} on {the_hub.url_of(run)}")
+            got = collect(folder, run_id, more_outputs)
+            if got.unasked:
+                tell(f"The run had no --output, but has written to {', '.join(got.unasked)}.")
+            if got.unasked or got.missing or not got.is_whole:
+                tell(
+                    f"The run is kept, with its files in {folder.name}/work on its server.\n"
+                    f"  To get more:  {the_hub.runs_command} fetch {run_id} --output PATH\n"
+                    f"  To delete it: {the_hub.runs_command} remove {run_id}"
+                )
             elif not keep:
                 hold.keep = hold.is_left_running = False
-    if run["status"] is None:
-        tell(f"The command did not finish ({run['reason']}): {run['message']}")
-    sys.exit(OWN_FAILURE if run["status"] is None else run["status"])
+    if (status := got.status if run["status"] is None else run["status"]) is None:
+        raise RunFailure(f"The command did not finish. {run['message']}", run["reason"])
+    sys.exit(status)
 
 
 @runs.command()

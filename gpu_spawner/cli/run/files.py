@@ -7,15 +7,21 @@ import subprocess
 import tarfile
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from urllib.parse import quote
 
 from gpu_spawner.cli.run.failures import RunFailure, tell
-from gpu_spawner.cli.run.remote.supervisor import FOLDER_PREFIX
+from gpu_spawner.cli.run.remote.supervisor import APART, FOLDER_PREFIX
 
 MOST_BYTES, MOST_FILES = 100 * 10**6, 20_000
+
+Download = Callable[[str, IO[bytes]], object]
+"""Writes the file of that name in the run's folder on its server."""
 
 
 def inside(folder: Path, path: str) -> str:
@@ -23,6 +29,14 @@ def inside(folder: Path, path: str) -> str:
     relative = Path(os.path.normpath(folder / path)).relative_to(folder)
     (folder / relative).resolve().relative_to(folder.resolve())
     return relative.as_posix()
+
+
+def named(path: str) -> str:
+    """A path from the command line, as `inside` gives it."""
+    try:
+        return inside(Path.cwd(), path)
+    except ValueError:
+        raise RunFailure(f"{path} is not inside the working folder.") from None
 
 
 def pack(folder: Path, archive: IO[bytes], also: Iterable[str] = ()) -> str:
@@ -53,11 +67,17 @@ def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def _not_ignored(folder: Path) -> Iterator[Path]:
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    listed = shutil.which("git") and subprocess.run(
-        command, cwd=folder, capture_output=True, env=os.environ | {"LC_ALL": "C"}
-    )
-    if not listed or b"not a git repository" in listed.stderr:
+    def git(*arguments: str) -> subprocess.CompletedProcess[bytes]:
+        english = os.environ | {"LC_ALL": "C"}
+        return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, env=english)
+
+    listed = shutil.which("git") and git("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    # A folder that its repository ignores as a whole, such as one for scratch work, is no part of that.
+    if (
+        not listed
+        or b"not a git repository" in listed.stderr
+        or (not listed.stdout and git("check-ignore", ".").stdout)
+    ):
         yield from _walk(folder, [])
         return
     if listed.returncode:
@@ -90,16 +110,15 @@ def _walk(folder: Path, rules: list[tuple[Path, Any]]) -> Iterator[Path]:
             yield path
 
 
-def unpack(archive: IO[bytes], folder: Path, outputs: Sequence[str], sent_at: float, run_id: str) -> bool:
+def unpack(download: Download, folder: Path, outputs: Sequence[str], sent_at: float, run_id: str) -> bool:
     """Takes only plain files that are under an output. Returns whether it has taken all that came."""
     taken, is_whole = 0, True
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with _results(download, folder) as tar:
             for member in tar:
                 if member.isfile() and _is_wanted(member.name, folder, outputs):
-                    source = tar.extractfile(member)
-                    assert source
-                    _write(source, folder / member.name, member.mode, sent_at, run_id)
+                    fill = partial(_copy_member, tar, member, download)
+                    _write(fill, folder / member.name, member.mode, sent_at, run_id)
                     taken += 1
                 else:
                     is_whole = False
@@ -108,6 +127,24 @@ def unpack(archive: IO[bytes], folder: Path, outputs: Sequence[str], sent_at: fl
         raise RunFailure(f"The results are damaged: {error}") from None
     tell(f"Brought back {_files(taken)}.")
     return is_whole
+
+
+@contextmanager
+def _results(download: Download, folder: Path) -> Iterator[tarfile.TarFile]:
+    with tempfile.TemporaryFile(dir=folder) as archive:  # Not in /tmp, which is often in memory.
+        download("results.tar", archive)
+        archive.seek(0)
+        with tarfile.open(fileobj=archive, mode="r:") as tar:
+            yield tar
+
+
+def _copy_member(tar: tarfile.TarFile, member: tarfile.TarInfo, download: Download, file: IO[bytes]) -> None:
+    if name := member.pax_headers.get(APART):
+        download(quote(name, safe=""), file)
+    else:
+        source = tar.extractfile(member)
+        assert source
+        shutil.copyfileobj(source, file)
 
 
 def _is_wanted(name: str, folder: Path, outputs: Sequence[str]) -> bool:
@@ -121,16 +158,17 @@ def _is_wanted(name: str, folder: Path, outputs: Sequence[str]) -> bool:
     return is_plain and not is_gits and any(PurePosixPath(name).is_relative_to(each) for each in outputs)
 
 
-def _write(source: IO[bytes], path: Path, mode: int, sent_at: float, run_id: str) -> None:
+def _write(fill: Callable[[IO[bytes]], None], path: Path, mode: int, sent_at: float, run_id: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         # A file is never half written, and gets the user's umask.
         (new := Path(scratch, "new")).touch(0o777 if mode & 0o100 else 0o666)
         with new.open("wb") as file:
-            shutil.copyfileobj(source, file)
+            fill(file)
         if path.is_file() and filecmp.cmp(path, new, shallow=False):
             return
-        if path.is_dir() or (path.exists() and path.stat().st_mtime > sent_at):
+        # A file that has been moved here keeps its old `st_mtime`.
+        if path.is_dir() or (path.exists() and max(path.stat().st_mtime, path.stat().st_ctime) > sent_at):
             names = (path.with_stem(f"{path.stem}.run-{run_id}{f'-{n}' * (n > 1)}") for n in count(1))
             beside = next(each for each in names if not os.path.lexists(each))
             tell(f"{path.name} has changed here since the run began, so the run's copy is {beside}.")

@@ -3,12 +3,12 @@
 import json
 import secrets
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_spawner.cli.run import files
 from gpu_spawner.cli.run.failures import RunFailure, tell, with_flags
@@ -31,7 +31,7 @@ class Hold:
     def __init__(self, hub: Hub, run_id: str, keep: bool = False) -> None:
         """With `keep`, the run and its files stay after the stop."""
         self._hub, self.id, self.keep = hub, run_id, keep
-        self.is_left_running = False
+        self.is_left_running = self.is_kept = False
         self.run: Json = {}
         self._is_over = threading.Event()
 
@@ -108,7 +108,7 @@ class Hold:
                     folder.remove()  # The volume may be one that stays.
         finally:
             try:
-                self._hub.end(self.id, self.keep, _STOP_SECONDS)
+                self.is_kept = self._hub.end(self.id, self.keep, _STOP_SECONDS) and self.keep
             except RunFailure as error:
                 if self.run:
                     tell(f"{error.message} The hub will stop the server by itself.")
@@ -133,16 +133,13 @@ def copy_output(folder: RunFolder, log: str = LOG, follow: bool = True) -> Json 
     return None
 
 
-def bring_back(folder: RunFolder, ending: Json, outputs: list[str], run_id: str) -> bool:
-    """Returns whether every output has come."""
+def bring_back(folder: RunFolder, ending: Json, outputs: Sequence[str], run_id: str) -> bool:
+    """Returns whether every file that the run has packed has come."""
     if not outputs:
         return True
     for name in ending["missing"]:
         tell(f"The run has made no {name}.")
-    # Not in /tmp, which is often in memory.
-    with tempfile.TemporaryFile(dir=Path.cwd()) as archive:
-        folder.download("results.tar", archive)
-        return files.unpack(archive, Path.cwd(), outputs, ending["sent_at"], run_id) and not ending["missing"]
+    return files.unpack(folder.download, Path.cwd(), outputs, ending["sent_at"], run_id)
 
 
 @contextmanager
@@ -158,13 +155,25 @@ def visit(hub: Hub, run: Json) -> Iterator[tuple[Hold, RunFolder]]:
         yield hold, folder
 
 
-def collect(folder: RunFolder, run_id: str) -> bool:
-    """Prints the rest of an ended run's output, and brings back its results. Returns whether all came."""
+class Collected(NamedTuple):
+    status: int | None
+    """The command's, if its log has one."""
+    is_whole: bool
+    missing: list[str]
+    unasked: list[str]
+    """What a run with no --output has written."""
+
+
+def collect(folder: RunFolder, run_id: str, more_outputs: Sequence[str] = ()) -> Collected:
+    """Prints the rest of an ended run's output, and brings back its results."""
+    ending = None
     try:
-        copy_output(folder, follow=False)
+        ending = copy_output(folder, follow=False)
     except RunFailure as error:
         tell(error.message)
-    folder.launch(log := f"pack-{secrets.token_hex(4)}", "pack")
+    folder.launch(log := f"pack-{secrets.token_hex(4)}", json.dumps(more_outputs).encode().hex())
     packed = copy_output(folder, log)
     assert packed
-    return bring_back(folder, packed, packed["outputs"], run_id)
+    is_whole = bring_back(folder, packed, packed["outputs"], run_id)
+    status = ending["status"] if ending else None
+    return Collected(status, is_whole, packed.get("missing", []), packed.get("unasked", []))

@@ -73,7 +73,7 @@ def json_of(response: requests.Response) -> Json:
 
 def _known(run: Json | None) -> Json:
     if not run:
-        why = "The hub has ended the run: its server was deleted, or this client was away for too long."
+        why = "The hub has ended the run: it was stopped or deleted, or this client was away for too long."
         raise RunFailure(why, "stopped")
     return run
 
@@ -100,7 +100,7 @@ class Hub:
             )
         self.user: str = facts["user"]
         self.runs: list[Json] = facts["runs"]
-        self.has_named_servers: bool = facts["named_servers"]
+        self._has_named_servers: bool = facts["named_servers"]
         self._proxy: str = facts["proxy_url"] if self._is_inside else api
 
     def _advice(self) -> str:
@@ -122,9 +122,19 @@ class Hub:
     def url_of(self, run: Json) -> str:
         return urljoin(self._proxy, str(run["url"]))
 
-    def verdict(self, server: str, options: Json) -> Json:
-        query = {"server": server}
-        return patiently(lambda: self._ask("POST", "/gpu/verdict", params=query, json=options), 0) or {}
+    def verdict(self, run_id: str, body: Json) -> Json:
+        """Of the run's server, unless the run itself would be refused."""
+        try:
+            patiently(lambda: self._ask("PUT", f"/gpu/runs/{run_id}", json=body | {"dry_run": True}), 0)
+        except RunFailure as error:
+            return {
+                "admitted": False,
+                "reason": error.reason or "other",
+                "message": error.message,
+                "place": None,
+            }
+        request = {"params": {"server": f"run-{run_id}" * self._has_named_servers}, "json": body["options"]}
+        return patiently(lambda: self._ask("POST", "/gpu/verdict", **request), 0) or {}
 
     def start(self, run_id: str, body: Json) -> Json:
         return _known(patiently(lambda: self._ask("PUT", f"/gpu/runs/{run_id}", json=body)))
@@ -133,14 +143,15 @@ class Hub:
         """Tells the hub that the run is still wanted, and returns how it stands. Raises `Away`."""
         return _known(self._ask("POST", f"/gpu/runs/{run_id}", json={}, timeout=15))
 
-    def end(self, run_id: str, keep: bool, seconds: float = PATIENCE_SECONDS) -> None:
-        """Returns once the server has stopped."""
+    def end(self, run_id: str, keep: bool, seconds: float = PATIENCE_SECONDS) -> bool:
+        """Returns once the server has stopped, and says whether the hub still knew the run."""
 
-        def attempt() -> None:
-            if self._ask("DELETE", f"/gpu/runs/{run_id}", params={"keep": "1" * keep}):
+        def attempt() -> bool:
+            if answer := self._ask("DELETE", f"/gpu/runs/{run_id}", params={"keep": "1" * keep}):
                 raise Away("The server has not stopped yet.")
+            return answer is not None
 
-        patiently(attempt, seconds)
+        return patiently(attempt, seconds)
 
     def progress(self, server: str) -> Iterator[Json]:
         """It ends early if the server is not starting, or if the connection breaks."""

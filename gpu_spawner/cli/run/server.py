@@ -119,7 +119,6 @@ class RunFolder:
     def download(self, name: str, file: IO[bytes]) -> None:
         while data := self._read(name, file.tell()):
             file.write(data)
-        file.seek(0)
 
     def _read(self, name: str, offset: int) -> bytes:
         """It asks for one byte that it has, because a range past the end is an error in the server's log."""

@@ -10,6 +10,7 @@ import pytest
 
 from gpu_spawner.cli.run import files
 from gpu_spawner.cli.run.failures import RunFailure
+from tests.support.cluster import eventually
 
 
 def make(folder, **contents):
@@ -55,6 +56,12 @@ def test_a_repository_sends_what_git_does_not_ignore_with_its_inner_repositories
     assert sent(tmp_path / "sub") == [".gitignore", "kept.log", "é x"]
 
 
+def test_a_folder_that_its_repository_ignores_is_sent_as_one_outside_it(tmp_path):
+    make(tmp_path, **TREE, **{"logs/a.log": ""})
+    git(tmp_path, "init")
+    assert (sent(tmp_path / "data"), sent(tmp_path / "logs")) == (["big"], [])
+
+
 def test_another_folder_keeps_its_hidden_files_too_and_still_sends_the_notebook(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     make(tmp_path, **TREE, **{"data/n.ipynb": "", ".ssh/key": "", "gpu-run-0123abcd/log": ""})
@@ -75,8 +82,7 @@ def results(*names, kind=tarfile.REGTYPE):
             member.type, member.linkname, member.mode = kind, "/", 0o4777
             member.size = 3 * (kind == tarfile.REGTYPE)
             tar.addfile(member, io.BytesIO(b"new"))
-    archive.seek(0)
-    return archive
+    return lambda name, file: file.write({"results.tar": archive.getvalue()}[name])
 
 
 def everything_in(folder):
@@ -108,16 +114,22 @@ def test_only_plain_files_come_back(tmp_path, kind):
 
 
 def test_a_newer_file_stays_and_gets_the_result_beside_it(tmp_path, capsys):
-    make(
-        tmp_path, **{"older.txt": "old", "newer.txt": "mine", "newer.run-id.txt": "taken", "same.txt": "new"}
+    make(tmp_path, **{"best.txt": "best", "older.txt": "old"})
+    sent_at = (tmp_path / "older.txt").stat().st_ctime
+    eventually(
+        lambda: make(tmp_path, **{"same.txt": "new"}) or (tmp_path / "same.txt").stat().st_ctime > sent_at
     )
-    os.utime(tmp_path / "older.txt", (0, 0))
-    assert files.unpack(results("older.txt", "newer.txt", "same.txt", "a/b"), tmp_path, ["."], 1000, "id")
+    make(tmp_path, **{"newer.txt": "mine", "newer.run-id.txt": "taken"})
+    (tmp_path / "best.txt").rename(tmp_path / "moved.txt")
+    download = results("older.txt", "newer.txt", "moved.txt", "same.txt", "a/b")
+    assert files.unpack(download, tmp_path, ["."], sent_at, "id")
     assert everything_in(tmp_path) == {
         "older.txt": "new",
         "newer.txt": "mine",
         "newer.run-id.txt": "taken",
         "newer.run-id-2.txt": "new",
+        "moved.txt": "best",
+        "moved.run-id.txt": "new",
         "same.txt": "new",
         "a/b": "new",
     }

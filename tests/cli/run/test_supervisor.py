@@ -25,7 +25,14 @@ def supervise(tmp_path):
         files.pack(source, archive)
 
     def run(script, **job):
-        usual = {"detach": False, "notebook": [], "outputs": [], "folders": [], "sent_at": 0}
+        usual = {
+            "detach": False,
+            "notebook": [],
+            "outputs": [],
+            "folders": [],
+            "other_runs": [],
+            "sent_at": 0,
+        }
         (folder / "job.json").write_text(json.dumps(usual | {"command": ["sh", "-c", script]} | job))
         line = [sys.executable, "-I", "-S", folder / "supervisor.py", "log"]
         return subprocess.run(line, capture_output=True, text=True, timeout=120), folder
@@ -33,8 +40,8 @@ def supervise(tmp_path):
     return run
 
 
-def read_log(folder):
-    data, found = (folder / "log").read_bytes(), {}
+def read_log(folder, name="log"):
+    data, found = (folder / name).read_bytes(), {}
     while data:
         kind, size = HEADER.unpack_from(data)
         found[kind] = found.get(kind, b"") + data[HEADER.size :][:size]
@@ -59,6 +66,32 @@ def test_only_new_and_changed_files_are_packed(supervise):
     assert read_log(folder)[2]["missing"] == ["empty"]
 
 
+def test_a_large_result_comes_back_without_a_second_copy_on_the_volume(supervise, tmp_path):
+    _, folder = supervise("head -c 20000000 /dev/urandom > .big; echo 1 > small", outputs=["."])
+    made = {name: (folder / "work" / name).read_bytes() for name in (".big", "small")}
+    sizes = {each.stat().st_ino: each.stat().st_size for each in folder.rglob("*")}
+    assert sum(sizes.values()) < 21_000_000
+    (here := tmp_path / "here").mkdir()
+    assert files.unpack(lambda name, file: file.write((folder / name).read_bytes()), here, ["."], 0, "id")
+    assert {each.name: each.read_bytes() for each in here.iterdir()} == made
+
+
+def test_a_fetch_learns_what_a_run_with_no_output_has_written_and_can_ask_for_it(supervise):
+    _, folder = supervise(
+        "mkdir -p a/__pycache__ .cache out; touch a/__pycache__/x .cache/x out/1 out/2 model"
+    )
+
+    def pack(log, *outputs):
+        line = [sys.executable, "-I", "-S", folder / "supervisor.py", log, json.dumps(outputs).encode().hex()]
+        subprocess.run(line, capture_output=True, check=True)
+        return read_log(folder, log)[2]
+
+    assert pack("first")["unasked"] == ["model", "out"]
+    assert "unasked" not in pack("second", "out")
+    with tarfile.open(folder / "results.tar") as tar:
+        assert tar.getnames() == ["out/1", "out/2"]
+
+
 @pytest.mark.parametrize("mounts", [{}, {"/elsewhere": True}, {"/": True, "{home}": False}])
 def test_a_run_is_not_detached_if_its_folder_would_be_lost(supervise, tmp_path, mounts):
     mounts = {path.format(home=tmp_path): lasts for path, lasts in mounts.items()}
@@ -69,10 +102,11 @@ def test_a_run_is_not_detached_if_its_folder_would_be_lost(supervise, tmp_path, 
 
 def test_it_removes_the_folders_that_killed_clients_left_long_ago_and_no_others(supervise, tmp_path):
     others = {"aaaaaaaa": (False, 0), "bbbbbbbb": (True, 0), "cccccccc": (False, 2**32), "notes": (False, 0)}
+    others["dddddddd"] = (False, 0)  # The hub has kept this one, because its results did not come back.
     for name, (is_detached, changed_at) in others.items():
         (tmp_path / f"gpu-run-{name}").mkdir()
         (job := Path(tmp_path, f"gpu-run-{name}", "job.json")).write_text(json.dumps({"detach": is_detached}))
         os.utime(job, (changed_at, changed_at))
-    supervise("true")
+    supervise("true", other_runs=["dddddddd"])
     left = sorted(each.name.removeprefix("gpu-run-") for each in tmp_path.glob("gpu-run-*"))
-    assert left == ["0123abcd", "bbbbbbbb", "cccccccc", "notes"]
+    assert left == ["0123abcd", "bbbbbbbb", "cccccccc", "dddddddd", "notes"]

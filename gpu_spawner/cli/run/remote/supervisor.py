@@ -1,7 +1,8 @@
 """Runs a run's command, and writes its output to a log that the client reads through Jupyter Server.
 
-The client starts it in a terminal, as `supervisor.py LOG` for the command or `supervisor.py LOG pack` for the
-results alone. A log is a series of frames: a kind, a length, and that many bytes.
+The client starts it in a terminal, as `supervisor.py LOG` for the command or `supervisor.py LOG OUTPUTS` for
+the results alone. OUTPUTS adds to the job's own, and is a JSON list in hexadecimal, which no shell alters.
+A log is a series of frames: a kind, a length, and that many bytes.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import tarfile
 import threading
 import time
 import urllib.request
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -29,8 +31,12 @@ PULSE_SECONDS = 10
 READY = "[the run has begun]"
 FOLDER_PREFIX = "gpu-run-"
 OWN_FAILURE = 125
+APART = "gpu-spawner.apart"
+"""In the results' archive, the header of an empty member that names the file which has its content."""
+_APART_BYTES = 2**24
 _STALE_SECONDS = 86400
 _HERE = Path(__file__).absolute().parent
+_WORK = _HERE / "work"
 
 
 class Log:
@@ -46,12 +52,12 @@ class Log:
                 os.fsync(self._file.fileno())
 
 
-def main(log_name: str, mode: str = "run") -> None:
+def main(log_name: str, more_outputs: str = "") -> None:
     job, jupyter = json.loads((_HERE / "job.json").read_text()), os.getppid()
     if (_HERE / log_name).exists():  # The client got no answer the first time.
         print(READY)
         return
-    is_detached = job["detach"] and mode == "run"
+    is_detached = job["detach"] and not more_outputs
     if is_detached:
         _check_volume(job["mounts"])
         try:
@@ -71,15 +77,20 @@ def main(log_name: str, mode: str = "run") -> None:
     _repeat(PULSE_SECONDS, lambda: log.write(PULSE))
     if is_detached:
         _repeat(job["report_seconds"], lambda: _report(job))
-    ending: dict[str, Any] = {"sent_at": job["sent_at"], "outputs": job["outputs"], "status": OWN_FAILURE}
+    outputs = job["outputs"] + (json.loads(bytes.fromhex(more_outputs)) if more_outputs else [])
+    ending: dict[str, Any] = {"sent_at": job["sent_at"], "outputs": outputs, "status": OWN_FAILURE}
     try:
-        if mode == "run":
+        if not more_outputs:
             _unpack(job)
             ending["status"] = _run(job, log, jupyter)
-        if job["outputs"] and not is_detached:
-            ending["missing"] = _pack(job["outputs"])
+        elif outputs == job["notebook"][1:]:  # Its user may have forgotten --output.
+            ending["unasked"] = _written_besides(outputs)
+        if outputs and not is_detached:
+            ending["missing"] = _pack(outputs)
     except Exception as error:
         ending["error"] = f"{type(error).__name__}: {error}"
+    if not _is_alive(jupyter):  # The command was cut short, so it has no status of its own.
+        return
     with suppress(OSError):
         log.write(END, json.dumps(ending).encode())
     while is_detached and _is_alive(jupyter):
@@ -126,15 +137,18 @@ def _unpack(job: dict[str, Any]) -> None:
         with suppress(OSError, ValueError, LookupError):
             is_stale = max(each.lstat().st_mtime for each in other.iterdir()) < time.time() - _STALE_SECONDS
             its_job = other / "job.json"
-            if is_stale and not (its_job.exists() and json.loads(its_job.read_text())["detach"]):
+            is_detached = (
+                its_job.exists() and json.loads(its_job.read_text())["detach"]
+            )  # maybe on another hub
+            if is_stale and not is_detached and other.name[len(FOLDER_PREFIX) :] not in job["other_runs"]:
                 shutil.rmtree(other)
-    (_HERE / "work").mkdir()
+    _WORK.mkdir()
     with tarfile.open(_HERE / "work.tar.gz") as archive:
         archive.extraction_filter = lambda member, path: member  # They are the user's own files.
-        archive.extractall(_HERE / "work")
-        sent = {each.name: _version(_HERE / "work" / each.name) for each in archive if each.isfile()}
+        archive.extractall(_WORK)
+        sent = {each.name: _version(_WORK / each.name) for each in archive if each.isfile()}
     for folder in job["folders"]:
-        (_HERE / "work" / folder).mkdir(parents=True, exist_ok=True)
+        (_WORK / folder).mkdir(parents=True, exist_ok=True)
     (_HERE / "sent.json").write_text(json.dumps(sent))
     (_HERE / "work.tar.gz").unlink()
 
@@ -145,7 +159,7 @@ def _version(path: Path) -> list[int]:
 
 
 def _run(job: dict[str, Any], log: Log, jupyter: int) -> int:
-    command, work = job["command"], _HERE / "work"
+    command = job["command"]
     if job["notebook"]:
         # Jupyter Server's own Python has nbclient, whichever one is first on the PATH.
         python = os.fsdecode(Path(f"/proc/{jupyter}/cmdline").read_bytes().partition(b"\0")[0])
@@ -154,8 +168,8 @@ def _run(job: dict[str, Any], log: Log, jupyter: int) -> int:
     try:
         process = subprocess.Popen(
             command,
-            cwd=work,
-            env={"PYTHONUNBUFFERED": "1", **os.environ, "PWD": str(work)},
+            cwd=_WORK,
+            env={"PYTHONUNBUFFERED": "1", **os.environ, "PWD": str(_WORK)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
@@ -197,14 +211,39 @@ def _is_alive(pid: int) -> bool:
 
 def _pack(outputs: list[str]) -> list[str]:
     """Packs the files that are new or changed. Returns the outputs that have no file."""
-    work, sent = _HERE / "work", json.loads((_HERE / "sent.json").read_text())
-    found = {each: _files_at(work / each) for each in outputs}
+    found = {each: _files_at(_WORK / each) for each in outputs}
     with tarfile.open(_HERE / "results.tar", "w", dereference=True) as archive:
-        for path in sorted({path for paths in found.values() for path in paths}):
-            name = str(path.relative_to(work))
-            if sent.get(name) != _version(path):
-                archive.add(path, name)
+        for number, name in enumerate(_written({path for paths in found.values() for path in paths})):
+            member = archive.gettarinfo(_WORK / name, name)
+            # The volume may have no room for a second copy of a checkpoint.
+            if member.size >= _APART_BYTES and _link(_WORK / name, _HERE / f"result-{number}"):
+                member.size, member.pax_headers = 0, {APART: f"result-{number}"}
+            with (_WORK / name).open("rb") as file:
+                archive.addfile(member, file)
     return [each for each in outputs if not found[each]]
+
+
+def _link(path: Path, link: Path) -> bool:
+    """Jupyter would not serve a hidden file under its own name. Some file systems have no hard links."""
+    try:
+        link.unlink(missing_ok=True)
+        os.link(path.resolve(), link)
+    except OSError:
+        return False
+    return True
+
+
+def _written(paths: Iterable[Path]) -> list[str]:
+    sent = json.loads((_HERE / "sent.json").read_text())
+    names = {str(path.relative_to(_WORK)): path for path in paths}
+    return sorted(name for name, path in names.items() if sent.get(name) != _version(path))
+
+
+def _written_besides(outputs: list[str]) -> list[str]:
+    """The first few files and folders at the top that the command has written to, apart from caches."""
+    paths = [Path(name).parts for name in _written(_files_at(_WORK)) if name not in outputs]
+    tops = {parts[0] for parts in paths if not any(each.startswith((".", "__pycache__")) for each in parts)}
+    return sorted(tops)[:5]
 
 
 def _files_at(top: Path) -> list[Path]:
