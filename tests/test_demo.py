@@ -1,6 +1,7 @@
 """The demo's booking, and an admin's own configuration and nodes. test_install.py runs it as it comes."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -74,16 +75,24 @@ def test_the_demo_never_gets_the_real_ledger_however_its_key_is_spelt():
     )
 
 
-def test_an_admin_tries_their_values_on_their_nodes_and_edits_them(tmp_path, sandbox):
+def test_an_admin_tries_their_values_on_their_nodes_and_edits_them(tmp_path, tmp_path_factory, sandbox):
     def write(most):
-        limits = [{"max_gpus": 0}, {"groups": "Vision Lab", "max_gpus": most}]
+        limits = [
+            {"max_gpus": 0},
+            {"groups": "Vision Lab", "max_gpus": most},
+            {"users": "admin", "max_gpus": 1},
+        ]
         config = {"ledger_url": str(tmp_path / "real.sqlite"), "limits": limits}
         (tmp_path / "gpus.yaml").write_text(yaml.safe_dump({"config": config}))
 
     write(2)
     (tmp_path / "nodes.json").write_text(json.dumps([a100(), job("train", "a100", {GPU: 1})]))
     command = [sys.executable, "-m", "gpu_spawner", "demo", "--config", "gpus.yaml", "--from", "nodes.json"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+    said = tmp_path_factory.mktemp("demo") / "stderr"
+    with (
+        said.open("w") as stderr,
+        subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=stderr, text=True) as process,
+    ):
         try:
             hub = SimpleNamespace(url=f"{process.stdout.readline().strip()}/hub")
             member = User(hub, "vision-lab").log_in()
@@ -91,6 +100,11 @@ def test_an_admin_tries_their_values_on_their_nodes_and_edits_them(tmp_path, san
             assert "is 2 GPUs at a time" in member.form()
             write(3)
             eventually(lambda: "is 3 GPUs at a time" in member.form())
+
+            pasted = re.search(r"  source .*\n.*", said.read_text())[0]
+            run = subprocess.run(["bash", "-c", pasted], cwd=tmp_path, capture_output=True, text=True)
+            assert run.returncode == 1, run.stderr
+            assert "Simulated: 1 A100-SXM4-40GB. Nothing can compute on a simulated GPU." in run.stdout
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0

@@ -1,6 +1,7 @@
 """`gpu-spawner demo`."""
 
 import secrets
+import shlex
 import signal
 import sys
 import time
@@ -116,6 +117,7 @@ def _run(port: int | None, password: str | None, config_file: str | None, dumps:
             hub.start()
             if token:
                 parts.book_class(hub.url, token)
+            (run_settings := hub.folder / "run.sh").write_text(parts.settings_for_runs(hub.url, password))
         stack.callback(click.echo, "\nStopping ...", err=True)
         is_followed = config_file and Path(config_file).is_file()
         say(
@@ -125,9 +127,10 @@ def _run(port: int | None, password: str | None, config_file: str | None, dumps:
             f"  {Path(sys.executable).with_name('gpu-spawner')} inventory --config {gpu_config}\n"
             f"Logs are in {hub.process.log.parent}.\n"
             f"\nTo try:\n{_TO_TRY if is_stock else _to_try_with(members)}"
-            f"  Make a token at {hub.url}/hub/token, and in a small folder:\n"
-            f"    JUPYTERHUB_API_TOKEN=... gpu-spawner run --hub {hub.url} -- gpu-spawner check\n"
             f"  Edit {config_file if is_followed else gpu_config}: the hub takes it up in a few seconds.\n"
+            f"\nTo run a command on a GPU as `admin`, in another terminal:\n"
+            f"  source {shlex.quote(str(run_settings))}\n"
+            f"  gpu-spawner run -- gpu-spawner check    # names the GPU, and fails because it is simulated\n"
             f"\nCtrl-C stops the demo and deletes all of it, notebooks too.\n"
             f"\nLog in with any name and {'your' if password else 'any'} password at:",
             err=True,

@@ -1,6 +1,8 @@
 """The demo's nodes, workloads, booking and hub configuration."""
 
 import re
+import shlex
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -150,6 +152,24 @@ def book_class(hub_url: str, token: str) -> None:
             time.sleep(1)
     if not answer.ok:
         raise SandboxError(f"the hub refused the demo's booking: {answer.text}")
+
+
+def settings_for_runs(hub_url: str, password: str | None) -> str:
+    """A shell script that gives a terminal `gpu-spawner`, the hub's address, and a token for runs."""
+    body = {
+        "auth": {"username": "admin", "password": password or "any"},
+        "scopes": ["servers!user", "access:servers!user"],
+        "note": "For gpu-spawner run",
+    }
+    with requests.Session() as session:
+        session.trust_env = False
+        answer = session.post(f"{hub_url}/hub/api/users/admin/tokens", json=body, timeout=60)
+    if not answer.ok:
+        raise SandboxError(f"the hub refused the demo's token: {answer.text}")
+    return (
+        f'export PATH={shlex.quote(str(Path(sys.executable).parent))}:"$PATH"\n'
+        f"export JUPYTERHUB_API_URL={hub_url}/hub/api JUPYTERHUB_API_TOKEN={answer.json()['token']}\n"
+    )
 
 
 def node_groups() -> list[NodeGroup]:
