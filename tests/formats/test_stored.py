@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from kubernetes_asyncio.config import kube_config
+from markupsafe import Markup
 
 from gpu_spawner import GPUSpawner
 from gpu_spawner.admission.placement import place_on_gpu
@@ -72,16 +73,16 @@ def test_the_runs_in_a_servers_state():
 def test_the_spawners_state(sandbox, monkeypatch, tmp_path):
     async def check():
         spawner, state = GPUSpawner(_mock=True), json.loads((V1 / "spawner_state.json").read_text())
+        spawner.user.groups = []
         spawner.load_state(state)
         assert spawner.get_state().items() >= state.items()
-        form = await spawner.get_options_form()
+        form = Markup(await spawner.get_options_form()).striptags()
         assert "stopped on 2 March at 09:30 UTC" in form
         assert "idle for 2 hours" in form
         spawner.load_state(state := json.loads((V2 / "spawner_state.json").read_text()))
         assert spawner.get_state().items() >= state.items()
-        assert (
-            "2 March at 09:30 UTC. Kubernetes says: Low on &lt;disk&gt;." in await spawner.get_options_form()
-        )
+        form = Markup(await spawner.get_options_form()).striptags()  # which would strip an unescaped <disk>
+        assert "2 March at 09:30 UTC. Kubernetes says: Low on <disk>." in form
 
     monkeypatch.chdir(tmp_path)  # where the ledger goes
     monkeypatch.setattr(kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(sandbox.control_plane.kubeconfig))

@@ -56,10 +56,10 @@ def test_a_renamed_user_keeps_servers_and_hours_and_a_new_user_of_an_old_name_ha
     unmarked = path_of({**hub.user("cy").start(ONE), "apiVersion": "v1", "kind": "Pod"})
     cluster.api.patch(unmarked, {"metadata": {"annotations": {"gpu-spawner/user-id": None}}})
     hub.user("admin")
-    bob = hub.user("bob", ["brief"])  # the last, so SQLite gives the next user the same number
+    bob = hub.user("bob")  # the last, so SQLite gives the next user the same number
     metadata = bob.named("lab").start(ONE)["metadata"]
     bob.named("lab").stop()
-    assert "used all of your" in bob.refusal(ONE)
+    assert "used all of your" in hub.user("bob", ["brief"]).refusal(ONE)
     orphan = objects.pod("jupyter-bob--lab", HUB_NAMESPACE, "a100", {GPU: 1})  # as a failed stop leaves one
     orphan["metadata"] |= {key: metadata[key] for key in ("labels", "annotations")}
     cluster.add(orphan)
@@ -81,6 +81,9 @@ def test_a_renamed_user_keeps_servers_and_hours_and_a_new_user_of_an_old_name_ha
         assert starts(hub, token=ada.token) == starts(hub, token=bob.token) == {}
         assert "used all of your" not in ada.log_in().form() + bob.log_in().form()
 
+    assert hub.api("POST", "/gpu/verdict", bob.token, json=ONE).json()["admitted"]
+    # Or else his hours would end the server at once.
+    hub.api("DELETE", "/groups/brief/users", json={"users": ["bob"]}).raise_for_status()
     bob.start(ONE)
     assert hub.api("DELETE", stop_buttons(hub)["eve / lab"]).ok
     eventually(lambda: cluster.user_pods().keys() == {"cy", "bob", "bob--lab"})
