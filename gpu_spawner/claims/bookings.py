@@ -48,6 +48,11 @@ class Stock(NamedTuple):
     """Whether a pool can add any number of them."""
 
 
+def horizon(now: float) -> float:
+    """Up to this time, a calendar's occurrences are complete."""
+    return now // _HOUR * _HOUR + _IN_FULL_SECONDS
+
+
 @dataclass(frozen=True, eq=False)
 class Calendar:
     bookings: Sequence[Booking] = ()
@@ -92,7 +97,7 @@ class Calendar:
         for each in sorted((each for each in every if each.end > hour), key=lambda each: each[:2]):
             at_once = [other for other in at_once if other.end > each.start] + [each]
             bookings = frozenset(other.booking for other in at_once)
-            if each.start < hour + _IN_FULL_SECONDS or bookings not in seen:
+            if each.start < horizon(hour) or bookings not in seen:
                 kept |= dict.fromkeys(at_once)
             if each.start >= hour + _HOUR:  # An earlier one may be over before this result is made anew.
                 seen.add(bookings)

@@ -88,8 +88,9 @@ class Members:
     def _await(self, claim: Claim, occurrence: Occurrence, want: Want, why: str) -> Claim:
         """It keeps no room, because the booking does."""
         self._ahead[occurrence] += claim.gpus
-        standing = Standing(self._ahead[occurrence], want, why)
-        is_certain = occurrence.start > self._now and standing.number <= occurrence.booking.count
+        standing, plan = Standing(self._ahead[occurrence], want, why), self._turns.plan
+        assert plan
+        is_certain = occurrence.start > self._now and standing.number <= plan.sure_for(occurrence, claim.key)
         starts_by = occurrence.start if is_certain else None
         times = {"held_until": None, "starts_by": starts_by, "starts_on": None}
         return changed(claim, state="waiting", has_waited=True, standing=standing, **times)

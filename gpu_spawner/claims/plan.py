@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import cached_property
 from math import inf
 
-from gpu_spawner.claims.bookings import Booking, Calendar, Occurrence, Stock
+from gpu_spawner.claims.bookings import Booking, Calendar, Occurrence, Stock, horizon
 from gpu_spawner.claims.claim import Claim, ServerKey
 from gpu_spawner.claims.counts import Claims, running_places
 from gpu_spawner.claims.durations import end_of, with_turnover
@@ -56,6 +56,7 @@ class Plan:
         self._undecided = {c.id: c for c in claims.values() if c.standing and c.starts_on}
         self._claims, self._swaps = claims, 0
         self.table.booking_starts = {each.start for each in self.occurrences}
+        self.table.horizon, self.table.repeats_until = horizon(now), self._repeats_until
         for claim in claims.values():
             if claim.demand and (claim.lease or self.occurrences or claim.state == "stopping"):
                 self._add_holder(claim)
@@ -86,6 +87,11 @@ class Plan:
                 used[claim.user] += count
                 found.append((claim, count))
         return found
+
+    def sure_for(self, occurrence: Occurrence, server: ServerKey) -> int:
+        """How many of the booked GPUs are sure to be left at the start for this server and other waiters."""
+        used = sum(count for claim, count in self.members_in(occurrence) if claim.key != server)
+        return occurrence.booking.count - self.shortfall[occurrence] - used
 
     def in_the_way(self, occurrence: Occurrence) -> list[Claim]:
         """The servers that will still have such GPUs at its start, apart from those of its members."""
@@ -187,6 +193,11 @@ class Plan:
         self.table.put(key, slot)
         return True
 
+    def _repeats_until(self, place: Place) -> float:
+        key = place.node.name, place.resource
+        weekly = (each for each, stock in self._stocks.items() if len(each.times) > 1 and key in stock.keys)
+        return max((each.times[-1][1] for each in weekly), default=0)
+
     @cached_property
     def _stocks(self) -> dict[Booking, Stock]:
         bookings = {each.booking for each in self.occurrences}
@@ -240,7 +251,19 @@ class Plan:
                 self.table.put(claim.id, slot)
 
     def book_again(self) -> None:
-        """Sets GPUs aside for the bookings. Which ones may change with each grant."""
+        """Sets GPUs aside for the bookings. Which ones may change with each grant.
+
+        Of two that overlap, the earlier may pick the only GPU that stays free long enough for the later. So
+        if any lacks GPUs, they pick again with the last to end first, and the better result is kept.
+        """
+        self._book(self.occurrences)
+        lack = self.shortfall.total()
+        if any(_overlap(one, other) for one in self.shortfall for other in self.occurrences if one != other):
+            self._book(sorted(self.occurrences, key=lambda each: -each.end))
+            if self.shortfall.total() >= lack:
+                self._book(self.occurrences)
+
+    def _book(self, order: list[Occurrence]) -> None:
         for key in self.slots_of(self._booked):
             self.table.remove(key)
         self._booked, self.shortfall = {}, Counter()
@@ -260,7 +283,7 @@ class Plan:
                     counted_until[claim.id], count = occurrence.end, count - units
             needs[occurrence] = count
         # One that can use only some nodes chooses before one that can use more.
-        for occurrence in sorted(+needs, key=lambda each: len(self.stock(each.booking).keys)):
+        for occurrence in sorted(filter(needs.get, order), key=lambda e: len(self.stock(e.booking).keys)):
             if lack := self._set_aside(occurrence, needs[occurrence]):
                 self.shortfall[occurrence] = lack
 
@@ -296,5 +319,5 @@ class Plan:
         return count
 
 
-def _overlap(one: Slot, other: Slot) -> bool:
+def _overlap(one: Slot | Occurrence, other: Slot | Occurrence) -> bool:
     return one.start < other.end and other.start < one.end

@@ -2,12 +2,14 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from math import inf
 from typing import NamedTuple
 
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.room import Place, Places, Room
+
+_WEEK = 7 * 24 * 3600
 
 _Opening = tuple[float, float]
 """From when, and until when, a pod would fit on a node."""
@@ -39,6 +41,9 @@ class Timetable:
         self.room, self.now = room, now
         self.slots: dict[Hashable, Slot] = {}
         self.booking_starts: set[float] = set()
+        self.horizon = inf
+        """After this time, the weeks of a booking that only repeat earlier ones have no slots."""
+        self.repeats_until: Callable[[Place], float] = lambda place: 0
         self._changes: dict[str, dict[float, dict[str, int]]] = {}
         """By node and time, how much of each resource comes free."""
         self._uncounted: dict[str, list[Slot]] = {}
@@ -97,6 +102,9 @@ class Timetable:
         """The earliest slot in one place."""
         for opens, closes in self._openings_of(place):
             start = max(opens, not_before)
+            # It would meet weeks that have no slots, without having fitted around a whole week that has.
+            if self.horizon - min(_WEEK, span.seconds) < start:
+                start = max(start, self.repeats_until(place))
             end = min(closes, start + span.seconds)
             is_enough = closes >= span.enough_until or (
                 closes in self.booking_starts and closes - start >= span.before_booking

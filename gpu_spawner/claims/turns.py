@@ -289,7 +289,7 @@ class Turns:
         until = plan.table.closes_at(place := max(idle, key=plan.table.closes_at))
         is_booked, seconds = plan.booking_at(until, place), round_down(without_turnover(until - self._now))
         if not seconds:
-            cause = "Those of these GPUs that are not in use are booked for a group."
+            cause = "The GPUs of this kind that are not in use are booked for a group."
             return replace(refusal, reason="booked", why=cause) if is_booked else refusal
         why = "a booking begins" if is_booked else "someone in line needs them"
         cause = f"These GPUs are free now for up to {exact_duration(seconds)}, and then {why}."

@@ -13,6 +13,9 @@ from gpu_spawner.cluster.lease import End, Lease
 from gpu_spawner.cluster.room import Places
 from gpu_spawner.config.schema import GpuConfig
 
+_WORTH_A_TURN = 8 * 3600
+"""A longer default duration may never fit between a weekly booking's times."""
+
 
 class Way(NamedTuple):
     allowance: Allowance
@@ -25,8 +28,10 @@ class Way(NamedTuple):
 
 def span_of(asked: float | None, seconds: float, will_wait: bool, config: GpuConfig) -> Span:
     """A booking cuts short a request that named no duration, unless that would waste a turn in line."""
-    if asked or (will_wait and seconds < inf):
+    if asked:
         return Span(with_turnover(seconds))
+    if will_wait and seconds < inf:
+        return Span(with_turnover(seconds), _WORTH_A_TURN)
     return Span(with_turnover(seconds), config.warn_before if will_wait else 0)
 
 
@@ -54,6 +59,8 @@ def booked_way(
     else:
         over = End(occurrence.end, "booking_over")
         lease = Lease(asked, over, occurrence.end, account=allowance.account)
-    length = with_turnover(lease.seconds or inf)
-    span = Span(length if usual else min(length, left), enough_until=occurrence.end)
+    # What it gives back early is the group's again, so even a short server needs room until the end.
+    span = Span(
+        max(left, with_turnover(lease.seconds or inf)) if usual else left, enough_until=occurrence.end
+    )
     return Way(allowance, places, span, lease, (occurrence.booking,))

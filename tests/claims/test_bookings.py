@@ -186,3 +186,52 @@ def test_a_booking_of_any_model_leaves_another_booking_the_only_model_that_it_ca
     world.book("class", 1, (0, 2 * HOUR))
     world.book("school", 1, (HOUR, 2 * HOUR), model="a100")
     assert (world.ask("ada"), world.end("ada")) == ("a", (HOUR, "booking"))
+
+
+def test_the_earlier_of_two_bookings_leaves_the_later_the_gpu_that_stays_free_for_longer():
+    world = world_of(t4("a"), a100("b", 1))
+    world.ask("ada", model="t4", duration="1h")
+    world.book("class", 1, (0, 2 * HOUR))
+    world.book("school", 1, (HOUR, 3 * HOUR))
+    world.wait("bob", model="a100", duration="4h")
+    assert world.claims["bob"].starts_by == 2 * HOUR
+    world.stop("ada")
+    assert world.claims["bob"].starts_by == 2 * HOUR
+
+
+def test_a_short_server_of_a_member_takes_a_gpu_that_its_booking_can_keep_to_the_end():
+    world = world_of(a100("a", 2), t4("b"), limits=NO_GPUS)
+    world.book("class", 1, (0, 2 * HOUR))
+    world.book("school", 1, (HOUR, 3 * HOUR), model="t4")
+    assert world.ask("student0", duration="20m") == "a"
+
+
+def test_a_member_is_promised_the_start_only_if_the_booking_is_sure_of_a_gpu_for_them():
+    world = world_of(a100(cards=3), limits=[{"users": ["student1", "student2"], "max_gpus": 0}])
+    world.ask("ada")
+    world.book("class", 3, LESSON)
+    world.ask("student0")
+    for name in ("student1", "student2"):
+        world.wait(name)
+    assert [world.claims[name].starts_by for name in ("student1", "student2")] == [HOUR, None]
+
+
+def weekly(weeks):
+    return ((24 * HOUR + n * WEEK, 26 * HOUR + n * WEEK) for n in range(weeks))
+
+
+def test_a_default_that_never_fits_between_the_lessons_is_cut_short_for_a_waiter_too():
+    world = world_of(t4(), limits=[{"max_duration": "7d"}])
+    world.book("class", 1, *weekly(10))
+    world.ask("ada", duration="1h")
+    world.wait("bob")
+    assert world.claims["bob"].starts_by == HOUR
+    world.run_for(HOUR)
+    assert world.end("bob") == (24 * HOUR, "booking")
+
+
+def test_a_request_that_never_fits_between_the_lessons_is_promised_the_end_of_the_last():
+    world = world_of(t4())
+    world.book("class", 1, *weekly(10))
+    world.change("ada", duration="10d")
+    assert world.claims["ada+"].starts_by == 26 * HOUR + 9 * WEEK
