@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, timedelta
 from functools import cache
+from itertools import groupby
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -156,7 +157,9 @@ def parse_series(data: Mapping[str, object]) -> Series:
     try:
         return Series.model_validate(data)
     except ValidationError as error:
-        raise InputError(" ".join(map(_explain, error.errors()[:_MOST_PROBLEMS]))) from None
+        # A list whose only item is bad is also reported as empty, so each key gets only its first problem.
+        firsts = [next(its) for _, its in groupby(error.errors(), key=lambda each: each["loc"][:1])]
+        raise InputError(" ".join(map(_explain, firsts[:_MOST_PROBLEMS]))) from None
 
 
 def _explain(problem: Mapping[str, Any]) -> str:
@@ -165,5 +168,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
         return f"{quote(key)} is not a key of a booking. Did you mean {nearest(key, Series.model_fields)}?"
     if problem["type"] == "missing":
         return f"{key} is required."
-    text = text.removeprefix("Input ").replace("Tuple", "the list").replace(" after validation", "")
+    text = text.removeprefix("Input ").replace("Tuple", "the list").replace("tuple", "list")
+    text = text.replace(" after validation", "")
     return f"{key}: {text}." if key else f"{text}."

@@ -18,6 +18,8 @@ _WAITER = Refusal("taken", "Someone in line is waiting for your GPUs.")
 _BOOKED = Refusal("booked", "Your GPUs are needed for a booking.")
 _BLIND = Refusal("unavailable", "The hub cannot read the cluster. Try again in a moment.")
 _ONLY_BOOKED = Refusal("limit", "You have these GPUs only for as long as your group's booking lasts.")
+_NO_MORE = "No extension is possible at the moment."
+_LEAST_SECONDS = 60
 
 
 def why_not_extend(
@@ -31,12 +33,15 @@ def why_not_extend(
     now: float,
 ) -> Refusal | None:
     """The line and the bookings are worked out with the new end and without it, and compared."""
-    if (
-        (latest := claim.lease and claim.lease.latest_end)
-        and latest.reason == "booking_over"
-        and until > latest.at
-    ):
-        return _ONLY_BOOKED
+    end = present.at if (present := end_of(claim, now)) else now
+
+    def offering(latest: float) -> str:
+        most = round_down(latest - now)
+        return f"You can have up to {exact_duration(most)} from now." if end < now + most < until else ""
+
+    over = claim.lease.latest_end if claim.lease else None
+    if over and over.reason == "booking_over" and until > over.at:
+        return replace(_ONLY_BOOKED, instead=offering(over.at))
     if not (calendar.occurrences(now) or any(each.is_in_line for each in claims.values())):
         return None
     if snapshot.coverage == "none" or not (place := running_places(snapshot, [claim]).get(claim.key)):
@@ -47,25 +52,26 @@ def why_not_extend(
         return after, Plan(after, with_promises(snapshot, after), config, calendar, now)
 
     before, plan = outcome(claims)
-    after, new_plan = outcome({**claims, claim.id: replace(claim, end=End(until, "time_limit"))})
     others = [each for each in before.values() if each.state == "waiting" and each.key != claim.key]
-    rivals = [
-        e for e in others if e.standing and (place.node.name, place.resource) in e.standing.want.candidates
-    ]
-    if new_plan.shortfall - plan.shortfall:
-        refusal = _BOOKED
-    elif any(each.starts_by is None for each in rivals):  # With no time of its own, any delay may be one.
-        return _WAITER
-    elif any(_is_delayed(each, after.get(each.id)) for each in others):
-        refusal = _WAITER
-    else:
+    key = place.node.name, place.resource
+    # For a waiter that has no time of its own, any extension may be a delay.
+    is_awaited = any(e.standing and key in e.standing.want.candidates and not e.starts_by for e in others)
+
+    def trial(until: float) -> Refusal | None:
+        after, new_plan = outcome({**claims, claim.id: replace(claim, end=End(until, "time_limit"))})
+        if new_plan.shortfall - plan.shortfall:
+            return _BOOKED
+        return _WAITER if is_awaited or any(_is_delayed(e, after.get(e.id)) for e in others) else None
+
+    if not (refusal := trial(until)):
         return None
     if own := plan.table.remove(("end", claim.id)):
         plan.table.put(("end", claim.id), own._replace(start=now))
-    most, end = round_down(plan.table.closes_at(place) - now), end_of(claim, now)
-    if end and end.at < now + most < until:
-        return replace(refusal, instead=f"You can have up to {exact_duration(most)} from now.")
-    return refusal
+    if not is_awaited and (instead := offering(plan.table.closes_at(place))):
+        return replace(refusal, instead=instead)
+    # Another plan may have room for a little more, though this one has none.
+    is_final = is_awaited or until <= end + _LEAST_SECONDS or trial(end + _LEAST_SECONDS)
+    return replace(refusal, instead=_NO_MORE if is_final else "A shorter time may work.")
 
 
 def _is_delayed(before: Claim, after: Claim | None) -> bool:

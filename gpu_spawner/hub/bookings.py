@@ -197,7 +197,7 @@ def _checked(series: Series, fitting: Fitting) -> Series:
         offered = listing(
             sorted({kind_name(each.gpu) for node in snapshot.gpu_nodes for each in node.supplies})
         )
-        cause = f"No node that is open to these groups has what {series.what} would need."
+        cause = f"{series.what} cannot be booked, because no node that is open to these groups has any."
         raise BookingRefused(400, f"{cause} The cluster has {offered or 'no GPUs'}.")
     # A request that names no mode gets a whole card if it can, and a booking must not count slices as cards.
     ways = {(gpu.mode, gpu.mig_profile) for gpu in kinds}

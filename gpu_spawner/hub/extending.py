@@ -32,7 +32,7 @@ def extend(spawner: GPUSpawner, asked: float | None, is_admins: bool) -> None:
         first = claim.lease.seconds if claim.lease else None
         asked = allowance.default_duration or allowance.max_duration or first
     if not asked:
-        raise MalformedRequest('Say for how long, as in {"gpu_duration": "2h"}.')
+        raise MalformedRequest("You have no usual duration, so say for how long you need the GPU.")
     if isinstance(seconds := duration_of(asked, ANYONE if is_admins else allowance), Refusal):
         raise MalformedRequest(seconds.cause)
     until = now + seconds

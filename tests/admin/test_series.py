@@ -86,3 +86,9 @@ def test_a_bad_booking_is_refused_with_the_cause(keys, message):
     with pytest.raises(InputError) as error:
         parse_series(CLASS | keys)
     assert message in str(error.value)
+
+
+def test_a_bad_group_is_not_also_called_a_missing_one():
+    with pytest.raises(InputError) as error:
+        parse_series(CLASS | {"groups": [None], "gpu_count": None})
+    assert str(error.value) == "groups: should be a valid string. gpu_count is required."

@@ -235,3 +235,11 @@ def test_a_request_that_never_fits_between_the_lessons_is_promised_the_end_of_th
     world.book("class", 1, *weekly(10))
     world.change("ada", duration="10d")
     assert world.claims["ada+"].starts_by == 26 * HOUR + 9 * WEEK
+
+
+def test_a_member_who_asks_for_more_than_the_booking_is_told_what_is_left_of_it():
+    world = world_of(t4(), limits=NO_GPUS)
+    world.book("class", 1, (0, HOUR))
+    world.ask("student0", duration="20m")
+    assert world.extend("student0", 2 * HOUR).instead == "You can have up to 1 hour from now."
+    assert world.extend("student0", HOUR) is None

@@ -186,7 +186,9 @@ def test_only_the_server_whose_gpu_a_waiter_needs_is_refused_an_extension():
     world.ask("bob", model="a100", duration="2h")
     world.ask("cy", model="t4", duration="1h")
     world.wait("di", model="a100")
-    assert world.extend("ada", 3 * HOUR).cause == "Someone in line is waiting for your GPUs."
+    assert world.extend("ada", 3 * HOUR).message == (
+        "Someone in line is waiting for your GPUs. No extension is possible at the moment."
+    )
     assert [world.extend(name, 8 * HOUR) for name in ("bob", "cy")] == [None, None]
     assert promised(world) == {"di": HOUR}
 
