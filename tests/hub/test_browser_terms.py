@@ -18,6 +18,10 @@ from tests.support.nodes import a100, t4, v100
 pytestmark = pytest.mark.any_hub
 
 CONFIG = """
+own = {"extra_resource_limits": {"nvidia.com/gpu": "2"}, "node_selector": {"pair": "yes"}}
+c.KubeSpawner.profile_list = [
+    {"display_name": "Plain"}, {"display_name": "Pair", "kubespawner_override": own}
+]
 c.GPUSpawner.gpu_config = {
     "max_wait": "9h",
     "accounts": {"<b>course": {}, "vision": {}},
@@ -41,7 +45,12 @@ def browser():
 
 @pytest.fixture
 def open_form(browser, hub, cluster):
-    cluster.add(node("cpu"), a100(cards=2), t4(replicas=2), v100(cards=1, labels={"owner": "lab"}))
+    cluster.add(
+        node("cpu"),
+        a100(cards=2, labels={"pair": "yes"}),
+        t4(replicas=2),
+        v100(cards=1, labels={"owner": "lab"}),
+    )
     hub.catch_up()
     pages = []
 
@@ -92,6 +101,10 @@ def test_a_short_request_goes_first_and_the_waiter_is_told_their_turn(open_form,
     assert promised.startswith(local(waiter.hear("number 1 in line")["gpu_estimated_start"], ceil))
 
     user, page = open_form()
+    page.get_by_role("radio", name="Pair", exact=True).check()
+    expect(page.locator("#gpu-outlook")).to_contain_text("Your turn would come by about")
+    expect(page.get_by_label("Wait on the next page")).to_be_checked()
+    page.get_by_role("radio", name="Plain", exact=True).check()
     expect(offer(page, "A100")).to_have_accessible_description(re.compile("Free now for up to 1 hour 2"))
     pick(page, "A100")
     expect(page.get_by_role("status")).to_have_text("Choose a shorter time, or wait.")

@@ -72,7 +72,7 @@
   function showWait(row, isFull, start) {
     const profile = own.checked && currentProfile();
     const isShort = (kind) => most(rowOf(kind), "now") < profile.count;
-    const isOwnTaken = profile && (start ? start === "in_line" : profile.gets.every(isShort));
+    const isOwnTaken = profile && !start && profile.gets.every(isShort);
     // A kept choice may be "No GPU", if it was a hook that added the GPU.
     const mayBeTaken = isKept || isOwnTaken || ((row || profile) && "unsure" in one("#gpu-notes").dataset);
     const open = waits.filter(({ value }) => (value ? row || value !== "background" : !isFull));
@@ -102,7 +102,7 @@
     outlook.classList.toggle("text-warning-emphasis", start === "never");
     showTerms(picked, wanted, start);
     const isShort = start && start !== "never" ? start === "in_line" : wanted > most(picked, "now");
-    const [isFull, isGone] = [picked && isShort, wanted > most(picked, "ever")];
+    const [isFull, isGone] = [picked ? isShort : own.checked && start === "in_line", wanted > most(picked, "ever")];
     const detail = { waits: showWait(picked, isFull && !isGone, start), count: wanted };
     const topics = picked && !isFull ? one("input", picked).getAttribute("aria-describedby").split(" ") : [];
     for (const text of all("[id^=gpu-about-]")) text.hidden = !topics.includes(text.id);
@@ -112,7 +112,7 @@
     if (borrow.required && !borrow.checked && wanted <= mostEver(picked)) status = "To have this, agree to borrow it.";
     else if (isGone) status = "Your choice cannot be had now. Pick another.";
     else if (start && "needsLessTime" in answer) status = `Choose a shorter time${detail.waits ? ", or wait" : ""}.`;
-    else if (isFull) status = `Your choice is not free now.${waits.length > 2 ? " How do you want to wait?" : ""}`;
+    else if (isFull) status = `Your choice is not free now.${picked && waits.length > 2 ? " How do you want to wait?" : ""}`;
     say("#gpu-status", whyNotProfile() || status);
     root.dispatchEvent(new CustomEvent("gpu-choice", { bubbles: true, detail }));
   }
