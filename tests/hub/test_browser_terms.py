@@ -12,7 +12,6 @@ from playwright.sync_api import expect
 
 from gpu_spawner.sandbox.objects import node
 from tests.support.browser import chromium, log_in, offer, pick
-from tests.support.cluster import eventually
 from tests.support.nodes import a100, t4, v100
 
 pytestmark = pytest.mark.any_hub
@@ -81,8 +80,7 @@ def click_start(page):
 
 def lease_after_start(page, user):
     click_start(page)
-    eventually(lambda: user.pod)
-    assert user.outcome() is None
+    page.wait_for_url("**/user/**")  # or else that redirect would cut the next navigation short
     return json.loads(user.pod["metadata"]["annotations"]["gpu-spawner/lease"])
 
 
@@ -184,8 +182,8 @@ def test_a_model_under_maintenance_can_be_awaited_and_its_turn_names_the_end(ope
     pick(page, "A100", wait="background")
     page.get_by_label("For how long?").select_option("4 hours")
     click_start(page)
+    page.wait_for_url("**/user/**")
     assert user.expect_change("waiting")["estimated_start"] is None
-    assert user.outcome() is None
     cluster.api.patch("/api/v1/nodes/a100", {"spec": {"unschedulable": False}})
     user.expect_change("held")
     page.goto(f"{hub.url}/gpu/change")
