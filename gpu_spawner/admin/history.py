@@ -13,7 +13,7 @@ from gpu_spawner.store import LedgerError
 from gpu_spawner.usage.ledger import Ledger
 from gpu_spawner.usage.period import month_start
 from gpu_spawner.usage.queries import Store
-from gpu_spawner.usage.reports import Hours, Row, Summary, total_of, totals_by
+from gpu_spawner.usage.reports import Hours, Row, Summary, by_account, total_of
 from gpu_spawner.usage.rules import DAY, HOUR, WEEK, week_start
 
 PATIENCE_SECONDS = 5
@@ -177,8 +177,7 @@ def _start_of(start: float, width: float) -> str:
 
 def _totals(store: Store, period: Period) -> tuple[Summary, list[Charges]]:
     summary, bill = store.summary(period.since, period.until), []
-    for total in totals_by("account", summary.bill):
-        users = [row for row in summary.bill if row["account"] == total["account"]]
+    for total, users in by_account(summary.bill):
         others = users[_MOST_USERS:]
         bill.append(Charges(total, users[:_MOST_USERS], len(others), total_of(others)))
     return summary, bill

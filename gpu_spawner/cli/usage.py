@@ -17,7 +17,7 @@ from gpu_spawner.cli.hub_address import TOKEN_VARIABLE, api_token, api_url, hub_
 from gpu_spawner.cli.options import plain_errors, print_table
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.usage.period import read_period
-from gpu_spawner.usage.reports import KEYS, Row, to_csv, total_of, totals_by, totals_of
+from gpu_spawner.usage.reports import KEYS, Row, by_account, to_csv, total_of, totals_of
 
 _HUB_SECONDS = 60
 
@@ -144,7 +144,7 @@ def _print(by: str, rows: Sequence[Row]) -> None:
 
 def _with_totals(second_column: str, rows: Sequence[Row]) -> Iterator[Row]:
     """Puts each account's rows together, with their total after them."""
-    for total in totals_by("account", rows):
-        yield from (row for row in rows if row["account"] == total["account"])
+    for total, its_rows in by_account(rows):
+        yield from its_rows
         yield {**total, second_column: "(total)"}
     yield {**total_of(rows), "account": "(total)"}

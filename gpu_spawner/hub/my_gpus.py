@@ -24,7 +24,7 @@ from gpu_spawner.hub.times import iso, time_tag
 from gpu_spawner.store import LedgerError
 from gpu_spawner.usage.period import month_start, next_month, next_week
 from gpu_spawner.usage.recorder import placed_at
-from gpu_spawner.usage.reports import Row, total_of
+from gpu_spawner.usage.reports import Row, adding_up, total_of
 
 _TEMPLATES = templates_of("gpu_spawner.hub")
 
@@ -94,9 +94,10 @@ class MePageHandler(_MeBase):
     @authenticated
     async def get(self) -> None:
         self.set_header("Cache-Control", "no-store")
+        tools = access, adding_up, exact_duration, gpus, listing, money, total_of
         content = _TEMPLATES.get_template("my_gpus.html").render(
             **await self.facts(),
-            **{tool.__name__: tool for tool in (access, exact_duration, gpus, listing, money, total_of)},
+            **{tool.__name__: tool for tool in tools},
             when=_when,
             home_url=url_path_join(self.hub.base_url, "home"),
         )

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +97,25 @@ def totals_by(column: str, rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         parts[row[column]].append(row)
     return _sorted([{column: value, **total_of(part)} for value, part in parts.items()], [column])
+
+
+def adding_up(rows: Sequence[Row], total: Row) -> list[Row]:
+    """Rounds the rows' costs to hundredths, so that they add up to the total as a table shows it.
+
+    Each is rounded down, and the hundredths that are left over go to the rows that lost the most.
+    """
+    exact = {index: round(row["cost"] * 100, 4) for index, row in enumerate(rows) if row.get("cost")}
+    cents = {index: int(amount) for index, amount in exact.items()}
+    left_over = round(round(total["cost"] or 0, 2) * 100) - sum(cents.values())
+    for index in sorted(exact, key=lambda index: cents[index] - exact[index])[: max(0, left_over)]:
+        cents[index] += 1
+    return [{**row, "cost": cents[index] / 100} if index in cents else row for index, row in enumerate(rows)]
+
+
+def by_account(rows: Sequence[Row]) -> Iterator[tuple[Row, list[Row]]]:
+    """Each account's total and its rows, for a table."""
+    for total in adding_up(totals_by("account", rows), total_of(rows)):
+        yield total, adding_up([row for row in rows if row["account"] == total["account"]], total)
 
 
 def totals_of(by: str, rows: Sequence[Row]) -> dict[str, Any]:

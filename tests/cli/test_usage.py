@@ -59,6 +59,17 @@ def test_a_bill(ledger):
     assert "\njosé," in usage("--ledger", ledger, "--excel").stdout_bytes.decode("utf-8-sig")
 
 
+def test_the_rounded_costs_of_a_bill_add_up(ledger):
+    prices = {("vision", "al"): 0.502, ("vision", "bob"): 0.5015, ("nlp", "cy"): 0.5022}  # for two cards
+    Store(str(ledger)).add(
+        [record(user, 0, 1, account=account, price=price) for (account, user), price in prices.items()]
+    )
+    table = usage("--ledger", ledger, "--by", "account,user").stdout
+    costs = {tuple(words[:2]): words[-1] for words in map(str.split, table.splitlines()[1:])}
+    assert [costs["vision", each] for each in ("al", "bob", "(total)")] == ["1.01", "1.00", "2.01"]
+    assert (costs["nlp", "(total)"], table.split()[-1]) == ("1.00", "3.01")
+
+
 def test_json_and_csv_leave_the_file_as_it_was(ledger):
     before = ledger.read_bytes()
     (row,) = json.loads(usage("--ledger", ledger, "--json", "--since", "2026-03-03").stdout)["usage"]

@@ -104,7 +104,7 @@ def test_one_account_pays_at_the_price_of_the_start_and_the_pages_show_it(hub, c
         expect(servers.nth(1)).to_contain_text("Number 1 in line. Your turn comes by about")
         expect(page.locator("#gpu-me-limits")).to_contain_text(f"Only T4. Set for your group {COURSE}.")
         expect(page.locator("#gpu-me-limits")).to_contain_text("Up to 1 hour 30 minutes at a time.")
-        expect(page.locator("#gpu-me-last-month tfoot")).to_have_text("Total 6 unknown 1.00")
+        expect(page.locator("#gpu-me-last-month tfoot")).to_have_text("Total 6.00 unknown 1.00")
         assert page.errors == []
 
         page = log_in(browser, hub.url, "admin")
