@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gpu_spawner.admission.sizing import NO_FLOOR, Floor, describe_floor, floors_of, least, part_of_card
@@ -11,8 +12,11 @@ from gpu_spawner.cli.doctor.survey import Survey, known
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.servers import PodSummary
 from gpu_spawner.cluster.snapshot import Snapshot
+from gpu_spawner.config.pods import PerGpu
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus import hardware
 from gpu_spawner.gpus.discovery import Gpu, Supply
+from gpu_spawner.k8s.quantity import parse_amounts
 
 _GIB = 2**30
 _SMALL_SERVER = Floor(1000, _GIB)
@@ -45,7 +49,8 @@ class _Machine:
 
 def stranded_gpus(survey: Survey) -> Iterator[Finding]:
     machines = _machines(survey)
-    floors = floors_of(Snapshot(survey.gpu_nodes, pools=survey.config.pools), survey.config)
+    snapshot = Snapshot(survey.gpu_nodes, pools=survey.config.pools)
+    floors = floors_of(snapshot, survey.config)
     servers, fixes = _smallest_servers(machines), _suggestions(machines)
     stranded: dict[tuple[Gpu, str], list[tuple[_Machine, int]]] = defaultdict(list)
     for machine in machines:
@@ -55,6 +60,8 @@ def stranded_gpus(survey: Survey) -> Iterator[Finding]:
         # Other workloads hold DRA's devices by ResourceClaims, so pods alone do not show which are free.
         for supply in (s for s in machine.node.supplies if not hardware.is_dra_resource(s.gpu.resource)):
             floor, server = floors.get(supply.gpu, NO_FLOOR), servers.get(supply.gpu)
+            if overridden := _overridden_size(supply.gpu.model, snapshot.models, survey.config):
+                server = (server or (floor if any(floor) else _SMALL_SERVER))._replace(**overridden)
             count, name = max((_stranded(machine, supply, name, floor, server), name) for name in _WORDS)
             if count:
                 stranded[supply.gpu, name].append((machine, count))
@@ -105,6 +112,16 @@ def _smallest_servers(machines: Sequence[_Machine]) -> dict[Gpu, Floor]:
                 if count := requests.get(gpu.resource):
                     sizes[gpu].append(Floor(*(requests.get(name, 0) // count for name in Floor._fields)))
     return {gpu: least(each) for gpu, each in sizes.items()}
+
+
+def _overridden_size(model: str, all_models: frozenset[str], config: GpuConfig) -> dict[str, int]:
+    """The guarantees that an `override` gives each server of the model, whatever its profile."""
+    amounts: dict[str, int] = {}
+    for overrides in config.overrides(config.model_keys(model, all_models)):
+        for key, name in (("cpu_guarantee", "cpu"), ("mem_guarantee", "memory")):
+            with suppress(KeyError, ValueError):  # `validate` reports a value that is not an amount.
+                amounts |= parse_amounts(PerGpu(**{name: overrides[key]}).model_dump(exclude_none=True))
+    return amounts
 
 
 def _stranded(machine: _Machine, supply: Supply, name: str, floor: Floor, server: Floor | None) -> int:

@@ -45,6 +45,14 @@ def test_five_large_servers_strand_eleven_slices_and_the_suggested_size_uses_all
     assert [world.ask(f"user{n}") for n in range(16)] == ["sliced"] * 16
 
 
+def test_an_override_sizes_the_next_server_though_a_smaller_one_still_runs():
+    pods = [server(f"user{n}", "sliced", {SLICE: 1, "cpu": 12 if n else 1}) for n in range(6)]
+    assert stranded([SLICED], pods) == []
+    config = {"models": {"A100": {"override": {"cpu_guarantee": 12, "mem_guarantee": "nonsense"}}}}
+    (finding,) = examine(survey([SLICED], pods, config))["stranded-gpus"]
+    assert finding.message.startswith("10 free A100-SXM4-40GB slice 1g.5gb GPUs cannot be used")
+
+
 def test_a_node_that_has_room_for_its_free_gpus_or_has_none_free_raises_no_alarm():
     placeholder = pod("spare", "a100", {"cpu": 30}, labels={"component": "user-placeholder"})
     assert stranded([a100()], [placeholder], {"cpu": 8, "memory": "64G"}) == []
