@@ -73,6 +73,12 @@ def read_config_text(path: str | os.PathLike[str]) -> str:
     return _read_text(path, MAX_CONFIG_MIB)
 
 
+def check_not_empty(text: str) -> None:
+    """What a failed `command > file` or a failed pipe leaves must not lift every limit."""
+    if not text.strip():
+        raise InputError("it is empty: write {} if you want the defaults")
+
+
 def checked(document: object, check: Check, line_of: Callable[[Place], int]) -> GpuConfig:
     """Parses a file's `gpu_config`, and gives each problem its line."""
     try:

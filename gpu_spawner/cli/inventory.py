@@ -24,10 +24,10 @@ from gpu_spawner.cli.options import (
     site_pod,
 )
 from gpu_spawner.cli.snapshots import from_option, load_snapshot
+from gpu_spawner.cli.sources import read_config
 from gpu_spawner.cluster.nodes import Node
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.files import load_config
 from gpu_spawner.gpus.discovery import Gpu
 
 _MOST_LINES = 12
@@ -54,7 +54,7 @@ def inventory(
     check_standard_input(*dumps, config_file)
     site = site_pod(node_selector, tolerate, priority_class)
     with plain_errors():
-        config = load_config(config_file)
+        config = read_config(config_file)
         snapshot = load_snapshot(dumps, kubeconfig, context, config)
     if priority_class and priority_class not in snapshot.priorities:
         click.echo(f"Priority class {priority_class} was not found, and counts as 0.", err=True)

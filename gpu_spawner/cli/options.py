@@ -11,10 +11,10 @@ from rich.table import Table
 
 from gpu_spawner.admission.request import MalformedRequest, Request, parse_request, quote
 from gpu_spawner.admission.wording import COMMAND_TERMS, listing, printable, worded
+from gpu_spawner.cli.sources import read_config
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.config.policy import Reservation
 from gpu_spawner.config.schema import ConfigError, GpuConfig, parse_config
-from gpu_spawner.files import load_config
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.k8s.selectors import Requirement
 from gpu_spawner.k8s.taints import Toleration
@@ -27,7 +27,9 @@ _Z2JH_TOLERATIONS = (
     Toleration("hub.jupyter.org_dedicated", "user", "NoSchedule"),
 )
 
-config_option = click.option("--config", "config_file", metavar="FILE", help="The hub's gpu_config, as YAML.")
+config_option = click.option(
+    "--config", "config_file", metavar="FILE", help="The hub's gpu_config, or the Helm chart's values."
+)
 
 
 def cluster_options(command: Command) -> Command:
@@ -73,8 +75,8 @@ def request_of(**flags: str | None) -> Request:
 def load_with_reservation(config_file: str | None, name: str | None) -> tuple[GpuConfig, Reservation | None]:
     """The configuration and its reservation of this name. Without a file, the taint is the default one."""
     if name is None:
-        return load_config(config_file), None
-    config = load_config(config_file) if config_file else usual_reservation(name)
+        return read_config(config_file), None
+    config = read_config(config_file) if config_file else usual_reservation(name)
     for reservation in config.reservations:
         if reservation.name == name.strip():
             return config, reservation

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_spawner.config.schema import MAX_VALUES, GpuConfig, Place, nearest
-from gpu_spawner.files import Check, blaming, checked, line_finder, read_config_text
+from gpu_spawner.files import Check, blaming, check_not_empty, checked, line_finder, read_config_text
 from gpu_spawner.k8s.documents import InputError, parse_documents
 from gpu_spawner.k8s.tree import get
 
@@ -28,15 +28,19 @@ class Source:
 
 
 def read_source(path: str, check: Check = lambda config: None) -> Source:
+    """Reads a file that is meant for a running hub, which refuses an empty one."""
     with blaming(path):
-        text = read_config_text(path)
-        documents = parse_documents(text, MAX_VALUES)
-        if any(get(each, "kind") for each in documents):
-            return _from_config_map(documents, check)
-        document = _only(documents)
-        if isinstance(document, dict) and not document.keys().isdisjoint(CHART_KEYS):
-            return _from_values(document, text, check)
-        return _from_own_file(text, check)
+        check_not_empty(text := read_config_text(path))
+        return _source_in(text, check)
+
+
+def read_config(path: str | None, check: Check = lambda config: None) -> GpuConfig:
+    """Reads the file of `--config`, if one is given."""
+    if not path:
+        check(config := GpuConfig())
+        return config
+    with blaming(path):
+        return _source_in(read_config_text(path), check).config
 
 
 def named_groups(config: GpuConfig) -> set[str]:
@@ -47,6 +51,16 @@ def named_groups(config: GpuConfig) -> set[str]:
         *(config.idle.exempt_groups if config.idle else ()),
         *(config.pod.scheduler.group_queues if config.pod.scheduler else ()),
     }
+
+
+def _source_in(text: str, check: Check) -> Source:
+    documents = parse_documents(text, MAX_VALUES)
+    if any(get(each, "kind") for each in documents):
+        return _from_config_map(documents, check)
+    document = _only(documents)
+    if isinstance(document, dict) and not document.keys().isdisjoint(CHART_KEYS):
+        return _from_values(document, text, check)
+    return _from_own_file(text, check)
 
 
 def _only(documents: list[Any]) -> Any:

@@ -158,13 +158,13 @@ Duration = Annotated[
     WithJsonSchema({"type": "string", "pattern": f"^(?i:{_DURATION_PART})+$"}),
 ]
 """A duration such as `15m`, converted to seconds."""
-Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_not_a_flag)]
+Hours = Annotated[float, Field(ge=0, le=10**9, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Image = Annotated[str, AfterValidator(_image)]
 LabelKey = Annotated[str, AfterValidator(_label_key)]
 LabelValue = Annotated[str, BeforeValidator(_label_value)]
 LedgerUrl = Annotated[str, AfterValidator(_ledger_url)]
 Memory = Annotated[str, BeforeValidator(_memory)]
-Money = Annotated[float, Field(ge=0, le=10**12), BeforeValidator(_not_a_flag)]
+Money = Annotated[float, Field(ge=0, le=10**12, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 ModeName = Annotated[Mode, Word]
 ModelName = Annotated[str, Field(max_length=100), BeforeValidator(_model_name)]
 Name = Annotated[str, Field(min_length=1, max_length=255), BeforeValidator(_name)]

@@ -230,6 +230,8 @@ def _explain(problem: Mapping[str, Any]) -> tuple[Place, str]:
         return place, f"unknown key; the nearest valid one is {nearest(str(place[-1]), section.model_fields)}"
     if problem["type"] == "model_type":
         return place, "should be a mapping of keys to values"
+    if problem["type"] in ("too_short", "string_too_short"):
+        return place, "it cannot be empty"
     if problem["type"] == "missing":
         return place, "this key is required"
     return place, problem["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -18,7 +18,7 @@ from kubespawner import KubeSpawner
 from gpu_spawner.admission.wording import listing
 from gpu_spawner.config.changes import ConfigStatus, take_up
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.files import blaming, config_in, load_config, read_config_text
+from gpu_spawner.files import blaming, check_not_empty, config_in, load_config, read_config_text
 from gpu_spawner.hub.checking import check_overrides
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.store.threads import in_thread
@@ -78,10 +78,10 @@ class LiveConfig:
             return config_in(text, partial(check_overrides, spawner))
 
     async def _reload(self, text: str) -> None:
-        if not text.strip():  # A failed `command > file` must not lift every limit.
-            self._refuse(f"{self._path}: it is empty: write {{}} if you want the defaults")
-            return
+        assert self._path
         try:
+            with blaming(self._path):
+                check_not_empty(text)
             self._take_up(await in_thread(partial(self._parse, text, self._site())))
         except InputError as error:
             self._refuse(str(error))

@@ -76,6 +76,9 @@ def rows(result):
         ("config: {watch: namespace}", "leave config.watch out"),
         ("rbac: {scope: none}", "unless config.pools"),
         ("rbac: {scope: all}", "rbac.scope should be"),
+        ("\n", "it is empty: write {} if you want the defaults"),
+        ("reservations: [{name: '', groups: a}]", "reservations[0].name: it cannot be empty"),
+        ("models: {T4: {price_per_hour: .nan}}", "price_per_hour: should be a finite number"),
         ("kind: Secret", "it has 0 ConfigMaps with gpu_config.yaml"),
         ("kind: ConfigMap\ndata: {gpu_config.yaml: 'pods: 1'}", "gpu_config.yaml: line 1: gpu_config.pods"),
     ],
@@ -181,3 +184,12 @@ def test_the_sites_own_selector_withholds_gpus_too(validate):
     found = rows(validate("{}", "--from nodes.json --node-selector kubernetes.io/hostname=t4"))
     assert ["T4", "1", "1", "1"] in found
     assert ["A100-SXM4-40GB: a100 is ruled out by the site's node selector or affinity"] in found
+
+
+def test_other_commands_read_the_charts_values_too(validate):
+    assert validate("config: {tolerate: [reserved]}").exit_code == 0
+    inventory = ["inventory", "--from", "nodes.json"]
+    without, with_values = (
+        rows(CliRunner().invoke(main, [*inventory, *more])) for more in ([], ["--config", "gpus.yaml"])
+    )
+    assert [any(row[0] == "L40S" for row in each) for each in (without, with_values)] == [False, True]

@@ -17,7 +17,7 @@ from gpu_spawner.cli.doctor.findings import SEVERITIES, Finding
 from gpu_spawner.cli.doctor.reading import take_survey
 from gpu_spawner.cli.doctor.survey import Account
 from gpu_spawner.cli.options import cluster_options, config_option, plain_errors, say, site_options, site_pod
-from gpu_spawner.files import load_config
+from gpu_spawner.cli.sources import read_config
 from gpu_spawner.kube.client import Cluster
 
 _COLORS = {"error": "red", "warning": "yellow", "not_checked": "yellow", "note": "blue"}
@@ -51,7 +51,7 @@ def doctor(
     """
     users_pod = site_pod(**site)
     with plain_errors():
-        config = load_config(config_file)
+        config = read_config(config_file)
         cluster = Cluster(kubeconfig, context)
         account = Account(namespace or cluster.namespace, service_account)
         results = examine(take_survey(cluster, account, config, bool(config_file), users_pod))

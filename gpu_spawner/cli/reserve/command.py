@@ -27,12 +27,12 @@ from gpu_spawner.cli.reserve.plan import (
     reserving_patch,
 )
 from gpu_spawner.cli.snapshots import read_live
+from gpu_spawner.cli.sources import read_config
 from gpu_spawner.cluster.dumps import read_snapshot
 from gpu_spawner.cluster.pods import Demand
 from gpu_spawner.cluster.servers import PodSummary, summarize_pod
 from gpu_spawner.config.policy import RESERVATION_LABEL, Reservation
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.files import load_config
 from gpu_spawner.gpus.discovery import MODES, Mode
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.k8s.taints import Taint
@@ -78,7 +78,7 @@ def reserve(
         raise click.UsageError("give the reservation's NAME")
     with plain_errors():
         if name and release:
-            _release(name, Cluster(kubeconfig, context), load_config(config_file), dry_run)
+            _release(name, Cluster(kubeconfig, context), read_config(config_file), dry_run)
         elif model and count:
             check_standard_input(config_file, will_ask=not (dry_run or yes))
             config, reservation = load_with_reservation(config_file, name)
@@ -94,7 +94,7 @@ def reserve(
                 )
             _taint(reservation, nodes, cluster, dry_run, yes)
         else:
-            _list(name, Cluster(kubeconfig, context), load_config(config_file))
+            _list(name, Cluster(kubeconfig, context), read_config(config_file))
 
 
 def _by_labels(reservation: Reservation) -> str:

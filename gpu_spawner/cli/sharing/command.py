@@ -11,9 +11,9 @@ from gpu_spawner.cli.sharing.applying import carry_out, read_installation
 from gpu_spawner.cli.sharing.diff import describe
 from gpu_spawner.cli.sharing.harm import check_harmless
 from gpu_spawner.cli.sharing.plan import Plan, make_plan
+from gpu_spawner.cli.sources import read_config
 from gpu_spawner.config.fields import ObjectName
 from gpu_spawner.config.schema import GpuConfig
-from gpu_spawner.files import load_config
 from gpu_spawner.k8s.documents import InputError
 from gpu_spawner.kube.client import Cluster
 
@@ -97,7 +97,7 @@ def _apply(
 
 
 def _print(config_file: str, name: str, namespace: str) -> None:
-    if not (entries := load_config(config_file).sharing):
+    if not (entries := read_config(config_file).sharing):
         raise click.ClickException(
             f"{config_file} has no `sharing` entries: add one, or turn sharing off with --apply"
         )
@@ -114,7 +114,7 @@ def _propose(config_file: str, installation: Installation) -> tuple[GpuConfig, P
             raise InputError("it has no `sharing` key: to turn all sharing off, write `sharing: []`")
         make_plan(config.sharing, installation)
 
-    config = load_config(config_file, check)
+    config = read_config(config_file, check)
     plan = make_plan(config.sharing, installation)
     if not plan.is_empty:
         for line in describe(plan, installation):
