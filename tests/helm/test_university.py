@@ -102,6 +102,24 @@ def test_an_owner_takes_a_gpu_back_and_a_limit_changes_under_running_servers(hub
     assert prices == pytest.approx(expected, rel=0.05)
 
 
+def test_a_borrower_who_waits_for_another_gpu_goes_on_waiting_for_that(hub, root, cluster):
+    cluster.add(
+        nvidia_node("vision-1", "NVIDIA-L40S", 46068, 1, **owned_by("vision")),
+        a100("nlp-1", 1, **owned_by("nlp")),
+        node("cpu"),
+    )
+    upgrade(hub, root, warn_before="1s")
+    hub.catch_up()
+    borrower, colleague, owner = (hub.user(groups=[group]) for group in ("nlp", "nlp", "vision"))
+    colleague.start({"gpu_model": "A100"})
+    borrower.start({**L40S, "gpu_borrow": True})
+    assert borrower.change({"gpu_model": "A100", "gpu_wait": True}).status_code == 202
+    owner.start(L40S)
+    status = borrower.expect_change("waiting")
+    assert (status["has_gpu"], status["what"]) == (False, "1 A100-SXM4-40GB GPU")
+    hub.stop_all()
+
+
 def test_a_months_bill_agrees_with_sums_made_here(hub):
     until = datetime.now(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     since = (until - timedelta(days=1)).replace(day=1)
