@@ -12,14 +12,12 @@ import os
 import select
 import shutil
 import signal
-import ssl
 import struct
 import subprocess
 import sys
 import tarfile
 import threading
 import time
-import urllib.request
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -118,6 +116,9 @@ def _check_volume(mounts: dict[str, bool]) -> None:
 
 
 def _report(job: dict[str, Any], **body: int) -> None:
+    import ssl  # These two take as long as the rest of the script's start, and most runs need neither.
+    import urllib.request
+
     env = os.environ
     context = ssl.create_default_context(cafile=env.get("JUPYTERHUB_SSL_CLIENT_CA") or None)
     if env.get("JUPYTERHUB_SSL_CERTFILE"):
