@@ -112,7 +112,6 @@ def _begin(hub: Hub, hold: Hold, folder: RunFolder, job: Json, archive: IO[bytes
 
 
 def _follow(hold: Hold, folder: RunFolder, outputs: Sequence[str]) -> int:
-    has_volume = any(hold.run["mounts"].values())
     try:
         ending = copy_output(folder)
         assert ending
@@ -120,7 +119,7 @@ def _follow(hold: Hold, folder: RunFolder, outputs: Sequence[str]) -> int:
         return int(ending["status"])
     except (RunFailure, OSError) as error:
         # Results that have not come back must not go with the volume. `run ... | head` wants none.
-        hold.keep = bool(has_volume and outputs) and not isinstance(error, BrokenPipeError)
+        hold.keep = bool(folder.is_lasting and outputs) and not isinstance(error, BrokenPipeError)
         raise
 
 

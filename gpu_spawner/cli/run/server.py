@@ -21,7 +21,7 @@ import websocket
 from gpu_spawner.cli.run.failures import RunFailure
 from gpu_spawner.cli.run.hub import PATIENCE_SECONDS, Away, Connection, Json, json_of, patiently
 from gpu_spawner.cli.run.remote import supervisor
-from gpu_spawner.cli.run.remote.supervisor import END, HEADER, PULSE_SECONDS, READY
+from gpu_spawner.cli.run.remote.supervisor import END, HEADER, LASTING, PULSE_SECONDS, READY
 
 # As Base64, it stays below the 1 MiB that nginx allows by default.
 _UPLOAD_BYTES = 750_000
@@ -32,6 +32,8 @@ _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07]*\x07)")
 
 class RunFolder:
     patience: float = PATIENCE_SECONDS
+    is_lasting = False
+    """Whether it is on a volume that outlasts the server. That is known after `launch`."""
 
     def __init__(self, url: str, token: str, run_id: str, check: Callable[[], object]) -> None:
         """`check` is called when the server does not answer. It raises if the hub has stopped that."""
@@ -67,6 +69,7 @@ class RunFolder:
             self._patiently(self._check)
             lines = [each.strip() for each in _ESCAPES.sub("", said).splitlines() if each.strip()]
             raise RunFailure(f"The run cannot begin. {lines[-1] if lines else ''}".strip())
+        self.is_lasting = LASTING in said
 
     def remove(self) -> None:
         """Through the contents API, it would go to the trash, and stay on the volume."""

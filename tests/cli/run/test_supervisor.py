@@ -12,7 +12,7 @@ import pytest
 
 from gpu_spawner.cli.run import files
 from gpu_spawner.cli.run.remote import supervisor
-from gpu_spawner.cli.run.remote.supervisor import END, HEADER, READY, STDERR, STDOUT
+from gpu_spawner.cli.run.remote.supervisor import END, HEADER, LASTING, READY, STDERR, STDOUT
 
 
 @pytest.fixture
@@ -31,6 +31,7 @@ def supervise(tmp_path):
             "outputs": [],
             "folders": [],
             "other_runs": [],
+            "mounts": {},
             "sent_at": 0,
         }
         (folder / "job.json").write_text(json.dumps(usual | {"command": ["sh", "-c", script]} | job))
@@ -98,6 +99,12 @@ def test_a_run_is_not_detached_if_its_folder_would_be_lost(supervise, tmp_path, 
     process, folder = supervise("true", detach=True, mounts=mounts)
     assert "is not on a volume that outlasts the server" in process.stderr
     assert not (folder / "log").exists()
+
+
+@pytest.mark.parametrize(("lasting", "said"), [("data", READY), ("", LASTING + READY)])
+def test_it_says_whether_its_own_folder_outlasts_the_server(supervise, tmp_path, lasting, said):
+    process, _ = supervise("true", mounts={"/": False, str(tmp_path / lasting): True})
+    assert process.stdout.strip() == said
 
 
 def test_it_removes_the_folders_that_killed_clients_left_long_ago_and_no_others(supervise, tmp_path):

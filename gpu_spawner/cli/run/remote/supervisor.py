@@ -26,7 +26,7 @@ from typing import Any
 HEADER = struct.Struct(">BI")
 PULSE, STDOUT, STDERR, END = range(4)
 PULSE_SECONDS = 10
-READY = "[the run has begun]"
+READY, LASTING = "[the run has begun]", "[its files outlast the server]"
 FOLDER_PREFIX = "gpu-run-"
 OWN_FAILURE = 125
 APART = "gpu-spawner.apart"
@@ -52,18 +52,22 @@ class Log:
 
 def main(log_name: str, more_outputs: str = "") -> None:
     job, jupyter = json.loads((_HERE / "job.json").read_text()), os.getppid()
+    is_lasting = _is_lasting(job["mounts"])
+    ready = LASTING * is_lasting + READY
     if (_HERE / log_name).exists():  # The client got no answer the first time.
-        print(READY)
+        print(ready)
         return
     is_detached = job["detach"] and not more_outputs
     if is_detached:
-        _check_volume(job["mounts"])
+        if not is_lasting:
+            home = _HERE.resolve().parent
+            sys.exit(f"{home} is not on a volume that outlasts the server, so the results would be lost.")
         try:
             _report(job)
         except OSError as error:
             sys.exit(f"The server cannot reach the hub, so it could not stop itself: {error}")
     log = Log(_HERE / log_name)
-    print(READY, flush=True)
+    print(ready, flush=True)
     # The parent stays in the terminal, where it shows that the server is in use. The child outlasts a
     # terminal that Jupyter culls.
     if os.fork():
@@ -108,11 +112,9 @@ def _repeat(seconds: float, action: Any) -> None:
     threading.Thread(target=loop, daemon=True).start()
 
 
-def _check_volume(mounts: dict[str, bool]) -> None:
-    here = _HERE.resolve()
-    above = [path for path in mounts if Path(path).resolve() in here.parents]
-    if not (above and mounts[max(above, key=len)]):
-        sys.exit(f"{here.parent} is not on a volume that outlasts the server, so the results would be lost.")
+def _is_lasting(mounts: dict[str, bool]) -> bool:
+    above = [path for path in mounts if Path(path).resolve() in _HERE.resolve().parents]
+    return bool(above and mounts[max(above, key=len)])
 
 
 def _report(job: dict[str, Any], **body: int) -> None:
