@@ -38,7 +38,6 @@ from gpu_spawner.hub.times import next_minute, time_tag
 from gpu_spawner.hub.upstream import refusal_error, refusal_status
 
 CHANGE_API_ROUTE = f"/api{CHANGE_ROUTE}"
-EXTEND_ROUTE = "/api/gpu/extend"
 RELEASE_ROUTE = "/api/gpu/release"
 MAX_BODY_BYTES = 4096
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any, ParamSpec
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.scopes import has_scope
@@ -19,11 +19,14 @@ from gpu_spawner.hub.kept_places import change_url
 from gpu_spawner.hub.selector_terms import describe_end
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.stop_notice import title_of
-from gpu_spawner.hub.times import next_minute, time_tag
+from gpu_spawner.hub.times import iso, next_minute, time_tag
 
 HOME_ROUTE = "/gpu/home"
+EXTEND_ROUTE = "/api/gpu/extend"
 
 _TEMPLATES = templates_of("gpu_spawner.hub")
+_EXTENSIBLE = ("time_limit", "booking", "waiter")
+"""A user can never put off an end that has another reason."""
 _SWITCHING = Markup(
     '<meta http-equiv="refresh" content="0; url={0}">'
     '<p class="alert alert-info">This server is changing its GPU. <a href="{0}">See the progress</a>.</p>'
@@ -61,8 +64,13 @@ def render_servers(user: User) -> Markup:
         or controller.of_server((user.name, name))
     ]
     servers = [_describe(user.spawners[name]) for name in names if user.allow_named_servers or not name]
-    template = _TEMPLATES.get_template("servers.html")
-    return Markup(template.render(servers=servers, change_url=change_url, page_url=page_url).strip())
+    urls = {"change_url": change_url, "page_url": page_url, "extend_url": _extend_url}
+    return Markup(_TEMPLATES.get_template("servers.html").render(servers=servers, **urls).strip())
+
+
+def _extend_url(spawner: GPUSpawner) -> str:
+    whose = {"user": spawner.user.name, "server": spawner.name}
+    return f"{url_path_join(spawner.hub.base_url, EXTEND_ROUTE)}?{urlencode(whose)}"
 
 
 def _describe(spawner: GPUSpawner) -> dict[str, Any]:
@@ -78,6 +86,7 @@ def _describe(spawner: GPUSpawner) -> dict[str, Any]:
         "held_for": claim and claim.state == "held" and duration((claim.held_until or 0) - time.time()),
         "starts_by": claim and claim.starts_by and time_tag(next_minute(claim.starts_by)),
         "stop": end and describe_end(end),
+        "ends_at": end and end.reason in _EXTENSIBLE and iso(end.at),
         "is_borrowed": bool(
             running and running.lease and running.lease.borrowed_at and not running.recalled_at
         ),

@@ -15,7 +15,7 @@ from gpu_spawner.admission.offers import offers_to_json
 from gpu_spawner.claims.routes import GpuApiHandler, RuntimeHandler
 from gpu_spawner.hub import booking_routes, change_routes, my_gpus, page_routes, run_routes, verdict
 from gpu_spawner.hub.form import SELECTOR_ROUTE, STATIC_ROUTE
-from gpu_spawner.hub.home import HOME_ROUTE
+from gpu_spawner.hub.home import EXTEND_ROUTE, HOME_ROUTE
 from gpu_spawner.hub.kept_places import CANCEL_ROUTE, CHANGE_ROUTE, HUB_RUN, RESUME_ROUTE
 from gpu_spawner.hub.launch import CANCELLED
 from gpu_spawner.hub.runtime import Runtime, runtime_of_hub
@@ -124,7 +124,7 @@ ROUTES: list[tuple[Any, ...]] = [
     (RESUME_ROUTE, ResumeHandler, _WITH_RUNTIME),
     (CHANGE_ROUTE, change_routes.ChangePageHandler, _WITH_RUNTIME),
     (change_routes.CHANGE_API_ROUTE, change_routes.ChangeApiHandler, _WITH_RUNTIME),
-    (change_routes.EXTEND_ROUTE, change_routes.ExtendHandler, _WITH_RUNTIME),
+    (EXTEND_ROUTE, change_routes.ExtendHandler, _WITH_RUNTIME),
     (change_routes.RELEASE_ROUTE, change_routes.ReleaseHandler, _WITH_RUNTIME),
     (RESTART_ROUTE, page_routes.RestartHandler, _WITH_RUNTIME),
     (HOME_ROUTE, page_routes.HomeHandler, _WITH_RUNTIME),

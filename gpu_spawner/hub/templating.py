@@ -43,6 +43,7 @@ class _Templates(Extension):
             "gpu_resume_route": f"{RESUME_ROUTE}?run={HUB_RUN}",
             "gpu_home_route": HOME_ROUTE,
             "gpu_home_script": f"{STATIC_ROUTE}home.js?v={__version__}",
+            "gpu_extend_script": f"{STATIC_ROUTE}extend.js?v={__version__}",
             "gpu_times_script": f"{STATIC_ROUTE}times.js?v={__version__}",
             "gpu_servers": render_servers,
             "gpu_not_running": render_not_running,

@@ -113,6 +113,24 @@ def test_a_short_request_goes_first_and_the_waiter_is_told_their_turn(open_form,
     page.goto(f"{hub.url}/home")
     expect(page.locator("#gpu-home")).to_contain_text(f"will be stopped at {local(status(user)['ends_at'])}")
 
+    page.get_by_role("button", name="Extend").click()
+    dialog, before = page.get_by_role("dialog"), status(user)["ends_at"]
+    for minutes, answer in (
+        ("", "Someone in line is waiting for your GPUs. You can have up to 1 hour 2"),
+        ("0", "That adds no time."),
+        ("600", "You asked for 10 hours, but your limit is 8 hours"),
+        ("10", "That adds no time."),
+    ):
+        dialog.get_by_label("minutes").fill(minutes)
+        dialog.get_by_label("minutes").press("Enter")
+        expect(dialog.get_by_role("alert")).to_contain_text(answer)
+    assert status(user)["ends_at"] == before
+    dialog.get_by_label("hours").fill("1")
+    dialog.get_by_role("button", name="Extend").click()
+    expect(dialog).to_be_hidden()
+    assert status(user)["ends_at"] > before
+    expect(page.locator("#gpu-home")).to_contain_text(f"will be stopped at {local(status(user)['ends_at'])}")
+
 
 def test_a_member_gets_the_booked_gpus_and_the_change_page_names_the_end(open_form, hub):
     start, end = (datetime.fromtimestamp(time.time() + each, UTC).isoformat() for each in (0, HOUR))

@@ -13,9 +13,9 @@
     fresh.innerHTML = html;
     window.gpuLocalTimes(fresh);
     if (fresh.innerHTML === part.innerHTML) return;
-    const focused = [...part.querySelectorAll("a")].indexOf(document.activeElement);
+    const focused = [...part.querySelectorAll("a, button")].indexOf(document.activeElement);
     part.replaceChildren(...fresh.childNodes);
-    part.querySelectorAll("a")[focused]?.focus();
+    part.querySelectorAll("a, button")[focused]?.focus();
   }
 
   // It goes on in a hidden tab, whose title then tells of the turn.
@@ -41,6 +41,7 @@
   }
 
   document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  document.getElementById("gpu-extend").addEventListener("close", refresh);
   // The hub's own buttons stop a server without loading the page again.
   window.jQuery?.(document).ajaxComplete(refresh);
   plan();
