@@ -28,6 +28,7 @@ _WHEN = {
     "booking_over": "when your group's booking ends",
     "waiter": "when someone in line needs its GPUs",
 }
+_READY = "it is ready"
 _ONLY_BOOKED = "You can have only GPUs that are booked for your group."
 Options = tuple[tuple[str, str], ...]
 """The values and the texts of a list."""
@@ -224,12 +225,11 @@ def _of_end(prospect: Prospect, listing: Listing | None, count: int, outlook: Ou
     if listing:
         gpu, allowance = listing.offer.gpu, prospect.allowance
         use = lasting(gpu, count, allowance, outlook.snapshot, outlook.config, outlook.now)
-    if stop := describe_stop(seconds, end, use, start):
-        is_later, is_cut_short = (
-            prospect.start == "in_line",
-            stop != describe_stop(seconds, None, None, start),
-        )
-        sentence = "With the GPU, your server {}" if is_later else "Your server {}"
+    is_later = prospect.start == "in_line"
+    since = "it gets the GPU" if is_later else _READY
+    if stop := describe_stop(seconds, end, use, start, since):
+        is_cut_short = stop != describe_stop(seconds, None, None, start, since)
+        sentence = "With the GPU, your server {}" if is_later and is_cut_short else "Your server {}"
         yield Markup(f"<strong>{sentence}</strong>" if is_cut_short else sentence).format(stop)
         if end and is_later and not (is_cut_short or prospect.starts_by):
             yield Markup("At the latest, it {}").format(describe_end(end))
@@ -246,7 +246,9 @@ def _of_size_and_cost(
         yield f"It counts for the account {account}."
 
 
-def describe_stop(seconds: float | None, end: End | None, use: Lasting | None, start: float) -> Markup:
+def describe_stop(
+    seconds: float | None, end: End | None, use: Lasting | None, start: float, since: str = _READY
+) -> Markup:
     """Whichever comes first for a server that has yet to start. It is empty if nothing will stop it."""
     until_end, own = end.at - start if end else inf, seconds or inf
     if use and use.seconds < min(own, until_end):
@@ -258,7 +260,7 @@ def describe_stop(seconds: float | None, end: End | None, use: Lasting | None, s
     if not seconds:
         return Markup()
     length = exact_duration(seconds if seconds < _HOUR else seconds // _MINUTE * _MINUTE)
-    return Markup("will be stopped {} after it is ready.").format(length)
+    return Markup("will be stopped {} after {}.").format(length, since)
 
 
 def describe_end(end: End) -> Markup:

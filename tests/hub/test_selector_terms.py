@@ -105,10 +105,11 @@ def test_a_member_is_told_the_bookings_end_if_it_comes_before_the_time_they_ask_
     config = {"max_wait": "9h", "limits": [{"groups": ["class"], "max_gpus": 0}]}
     world = at_midnight(a100(), config=config, groups={"me": ["class"]})
     world.book("class", 3, (HOUR, 3 * HOUR), model="a100")
-    turn = "Your turn would come by about 01:00. With the GPU, your server will be stopped"
+    turn = "Your turn would come by about 01:00."
     assert notes(world) == ["Booked for your group from 01:00."]
-    assert said(world, duration="1h") == f"{turn} 1 hour after it is ready."
-    assert said(world, duration="4h") == f"{turn} at 03:00, when your group's booking ends."
+    assert said(world, duration="1h") == f"{turn} Your server will be stopped 1 hour after it gets the GPU."
+    cut_short = "With the GPU, your server will be stopped at 03:00, when your group's booking ends."
+    assert said(world, duration="4h") == f"{turn} {cut_short}"
     world.run_for(HOUR)
     assert notes(world) == ["Booked for your group until 03:00."]
     assert notes(world, "other") == ["3 booked for a group until 03:00."]
