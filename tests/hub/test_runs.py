@@ -137,6 +137,8 @@ def test_a_detached_run_stops_itself_and_is_fetched_without_a_gpu(client, hub, t
     eventually(lambda: client("runs", "logs", run_id).out == b"begun\n")
     assert "has not ended" in client("runs", "fetch", run_id, status=125).err
     assert "refused (limit): A run needs a named server" in client("run", "--dry-run", status=125).err
+    home = client.user.log_in().session.get(f"{hub.url}/home").text
+    assert ("and stops when that ends" in home, "Change GPU" in home) == (True, False)
     change = hub.api("POST", "/gpu/change", params=client.server_of_run, json={"gpu_count": 0})
     assert (change.status_code, "a change of GPU would end" in change.text) == (409, True)
 
