@@ -5,6 +5,8 @@ import type { Device } from "./sample";
 const MIB = 2 ** 20;
 const GIB = 2 ** 30;
 const DAY_MS = 86_400_000;
+// Times reach a page as rounded seconds from now, so a booking's 10:00 can arrive as 9:59:59.9.
+const EARLY_MS = 1000;
 
 export function bytes(trans: TranslationBundle, count: number): string {
   return count < GIB
@@ -38,12 +40,12 @@ export function lengthOfTime(trans: TranslationBundle, seconds: number): string 
 }
 
 export function timeOfDay(at: number): string {
-  return new Date(at).toLocaleTimeString([], { timeStyle: "short" });
+  return new Date(at + EARLY_MS).toLocaleTimeString([], { timeStyle: "short" });
 }
 
 /** The time of day. It has the weekday unless that is today, and the date where a weekday could mislead. */
 export function dayAndTime(at: number): string {
-  const date = new Date(at);
+  const date = new Date(at + EARLY_MS);
   if (date.toDateString() === new Date().toDateString()) return timeOfDay(at);
   const isFar = at - Date.now() > 5 * DAY_MS;
   const day = date.toLocaleDateString([], {

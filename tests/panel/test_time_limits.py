@@ -53,6 +53,12 @@ def test_a_waiter_sees_a_start_time_only_where_the_hub_has_one(tab, hub, server)
     expect(tab.panel).not_to_contain_text("by about")
 
 
+def test_an_end_on_the_hour_is_not_named_a_minute_early(tab, hub):
+    now = datetime.now(timezone(timedelta(hours=OFFSET)))
+    hub.end((now.replace(hour=17, minute=0, second=0, microsecond=0) - now).total_seconds() - 0.5, "booking")
+    expect(tab.panel).to_contain_text("Your server runs until 17:00,")
+
+
 def test_each_reason_has_its_words_and_extend_only_where_it_can_help(tab, hub):
     for reason, early, late, can_extend in (
         ("booking", "is booked for others.", "This GPU is booked", True),
