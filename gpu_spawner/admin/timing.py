@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property
-from math import inf
+from math import ceil, inf
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
@@ -90,6 +90,10 @@ class Timing:
             f"{moment:%H:%M}"
         )
 
+    def by(self, at: float) -> str:
+        """A promised time is rounded up, as on the waiter's own pages."""
+        return self.clock(60 * ceil(at / 60))
+
     def span(self, start: float, end: float) -> str:
         first, last = (datetime.fromtimestamp(at, self.zone) for at in (start, end))
         return f"{self.clock(start)} to {f'{last:%H:%M}' if first.date() == last.date() else self.clock(end)}"
@@ -172,5 +176,7 @@ class Timing:
         line = sorted(filter(is_waiter, self._fitting.claims.values()), key=lambda claim: claim.joined_at)
         for claim, standing in ((claim, claim.standing) for claim in line if claim.standing):
             start = self.now if claim.state == "held" else claim.starts_by or inf
-            use = Use(claim.user, claim.server, claim.gpus, start, start + standing.span.seconds)
+            slot = self._fitting.plan.table.slots.get(claim.id) if claim.starts_on else None
+            end = slot.end if slot else start + standing.span.seconds
+            use = Use(claim.user, claim.server, claim.gpus, start, end)
             yield from ((kind, use) for kind in kinds_of(standing.want, claim.starts_on))

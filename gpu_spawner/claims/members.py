@@ -10,6 +10,7 @@ from gpu_spawner.claims.bookings import Booking, Calendar, Occurrence, under_boo
 from gpu_spawner.claims.claim import Claim, Standing, changed
 from gpu_spawner.claims.counts import Claims
 from gpu_spawner.claims.joining import made_to_wait, why_not_join
+from gpu_spawner.claims.timetable import Span
 from gpu_spawner.claims.turns import Turns
 from gpu_spawner.claims.ways import Way, booked_way
 from gpu_spawner.cluster.snapshot import Want
@@ -88,7 +89,8 @@ class Members:
     def _await(self, claim: Claim, occurrence: Occurrence, want: Want, why: str) -> Claim:
         """It keeps no room, because the booking does."""
         self._ahead[occurrence] += claim.gpus
-        standing, plan = Standing(self._ahead[occurrence], want, why), self._turns.plan
+        span, plan = Span(occurrence.end - occurrence.start), self._turns.plan
+        standing = Standing(self._ahead[occurrence], want, why, span=span)
         assert plan
         is_certain = occurrence.start > self._now and standing.number <= plan.sure_for(occurrence, claim.key)
         starts_by = occurrence.start if is_certain else None
