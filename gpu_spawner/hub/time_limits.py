@@ -31,9 +31,11 @@ STATE_KEY = "gpu_end"
 LOOK_SECONDS = 0.5
 RETRY_SECONDS = 10
 
-_TOO_LATE = Refusal(
-    "timed_out", "Your server had not started by the time that its GPUs were needed by others."
-)
+_TOO_LATE = {
+    "hours": "your GPU-hours for this week ran out",
+    "budget": "your account's budget for this month ran out",
+    "booking_over": "your group's booking ended",
+}
 
 
 class TimeLimited(KubeSpawner):
@@ -195,7 +197,9 @@ class TimeLimits:
             return
         if spawner.pending == "spawn":
             if not spawner.gpu_attempt.is_over:  # Otherwise it is about to be ready, or to fail.
-                self._controller.end(claim.id, _TOO_LATE)
+                why = _TOO_LATE.get(end.reason, "its GPUs were needed by others")
+                cause = f"Your server had not started by the time that {why}."
+                self._controller.end(claim.id, Refusal("timed_out", cause))
         elif not spawner.gpu_switch:
             self._log.info("Stopping %s, whose time with its GPUs is up: %s.", log_name(spawner), end.reason)
             self._stopped_at[claim.id] = time.time()

@@ -4,6 +4,7 @@ import signal
 import time
 from datetime import datetime
 
+from gpu_spawner.sandbox.agent import NEVER_STARTS
 from gpu_spawner.sandbox.objects import node
 from tests.support.cluster import eventually
 from tests.support.hub import ADMIN_TOKEN
@@ -16,6 +17,7 @@ own = {{"extra_resource_limits": {{"{GPU}": "1"}}}}
 c.KubeSpawner.profile_list = [
     {{"slug": "plain", "display_name": "Plain", "default": True}},
     {{"slug": "own", "display_name": "Own", "kubespawner_override": own}},
+    {{"slug": "stuck", "display_name": "Stuck", "kubespawner_override": {{"image": {NEVER_STARTS!r}}}}},
 ]
 c.GPUSpawner.gpu_config = {{
     "warn_before": "20m",
@@ -68,7 +70,7 @@ def test_ends_extensions_and_promises_outlast_the_hub(hub, cluster):
     event = (second := hub.user()).wait(2, **T4)
     assert seconds_to(event["gpu_estimated_start"]) > 3 * HOUR
     assert "Your turn comes by about <time" in event["html_message"]
-    assert "choose to wait in the background" in event["message"]
+    assert "The wait ends after 30 minutes. To wait longer," in event["message"]
     second.stop()
     refused = extend(holder, "3h")
     assert (refused.status_code, refused.json()["reason"]) == (409, "taken")
@@ -102,3 +104,10 @@ def test_a_server_that_never_reports_is_stopped_when_its_time_or_its_weeks_hours
         eventually(lambda user=user: "because its time with its GPU was up" in user.log_in().form())
     eventually(lambda: "your GPU-hours for that week were used up" in frugal.log_in().form())
     assert "You have used all of your" in frugal.refusal(T4)
+
+
+def test_a_start_that_outlasts_the_weeks_hours_says_so(hub, cluster):
+    cluster.add(t4())
+    hub.catch_up()
+    refusal = hub.user(groups=["frugal"]).refusal({**T4, "profile": "stuck"})
+    assert "by the time that your GPU-hours for this week ran out." in refusal
