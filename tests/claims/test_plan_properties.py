@@ -1,4 +1,4 @@
-"""Random events with durations, a booking and a lending reservation. The checks count for themselves."""
+"""Random events with durations, bookings and a lending reservation. The checks count for themselves."""
 
 import random
 from collections import Counter
@@ -25,6 +25,8 @@ class Run:
         nodes = (a100(name, cards, labels=OWNER if name == "lent" else {}) for name, cards in CARDS.items())
         self.random, self.world = random.Random(seed), Simulation(*nodes, config=CONFIG, groups=GROUPS)
         self.world.book("class", BOOKED, *((start * HOUR, (start + 2) * HOUR) for start in range(3, 200, 9)))
+        if seed % 2:  # It overlaps some of the class's times.
+            self.world.book("school", 2, *(((at + 0.5) * HOUR, (at + 2) * HOUR) for at in range(4, 200, 6)))
         self.asked, self.promised, self.warned_at, self.seen = {}, {}, {}, Counter()
 
     def pick(self, wanted):
@@ -88,11 +90,14 @@ class Run:
             assert claim.node != "lent" or claim.user.startswith("owner") or self.asked[claim.id]["borrow"]
         assert all(used[node] <= CARDS[node] for node in CARDS), "promised twice"
 
-        if any(each.start <= world.now for each in world.calendar.occurrences(world.now)):
+        begun = (each.booking for each in world.calendar.occurrences(world.now) if each.start <= world.now)
+        if booked := {each.name: each.count for each in begun}:
             public = [claim for claim in running if claim.node != "lent"]
             members = {claim.user for claim in public if claim.user.startswith("student")}
             idle = sum(CARDS.values()) - CARDS["lent"] - sum(claim.gpus for claim in public)
-            assert idle + len(members) >= BOOKED, "the booking is not met"
+            assert idle + min(len(members), booked.get("class", 0)) >= sum(booked.values()), (
+                "the booking is not met"
+            )
             self.seen["booking checked"] += 1
 
         owners = [claim for claim in claims if claim.is_in_line and claim.user.startswith("owner")]
