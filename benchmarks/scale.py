@@ -11,6 +11,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
 from operator import itemgetter
 
 import psutil
@@ -22,7 +24,7 @@ from gpu_spawner.sandbox.cluster import Sandbox
 from tests.support.hub import User, running_hub
 from tests.support.nodes import GPU, a100, t4, v100
 
-PODS_A_NODE, CHANGES_A_SECOND, CHURN_SECONDS, WAITERS = 10, 100, 15, 200
+PODS_A_NODE, CHANGES_A_SECOND, CHURN_SECONDS, WAITERS, BOOKINGS = 10, 100, 15, 200, 10
 # In both hubs: the longest stall of the event loop since the last reading, and requests other than watches.
 PROBE = """
 import asyncio, gc, json, time
@@ -62,7 +64,9 @@ ticking = asyncio.ensure_future(tick())
 SIZES = '[{"display_name": "Small"}, {"display_name": "Large", "kubespawner_override": {"cpu_guarantee": 2}}]'
 OURS = f"""{PROBE}
 c.JupyterHub.concurrent_spawn_limit = {2 * WAITERS}
-c.GPUSpawner.gpu_config = {{"max_waiting": {WAITERS}}}
+c.GPUSpawner.gpu_config = {{
+    "max_waiting": {WAITERS}, "limits": [{{"groups": "timed", "max_duration": "8h"}}]
+}}
 c.KubeSpawner.profile_list = {SIZES}
 gpu_spawner.configure(c)
 """
@@ -203,6 +207,28 @@ def measure(count):
             print(
                 f"  memory: {memory[0] - memory[1]:.0f} MiB more than stock's {memory[1]:.0f} MiB", flush=True
             )
+            measure_plan(sandbox, count, ours, views[1])
+
+
+def measure_plan(sandbox, count, ours, stocks_view):
+    """The user has a time limit, and each row of the form says for how long its GPUs are free."""
+    for n in range(BOOKINGS):
+        start = datetime.now(UTC) + timedelta(hours=2 + 12 * n)
+        times = {
+            "start": start,
+            "end": start + timedelta(hours=2),
+            "weekly_until": start + timedelta(weeks=14),
+        }
+        booking = {"name": f"class-{n}", "groups": ["class"], "gpu_model": "A100", "gpu_count": 30}
+        booking |= {key: moment.isoformat() for key, moment in times.items()}
+        ours.api("POST", "/gpu/bookings", json=booking).raise_for_status()
+    view = partial(timed, ours.user(groups=["timed"]).log_in().form)
+    print(f"  with a time limit and {BOOKINGS} weekly bookings:")
+    print(f"    form: {in_turns(200, view, stocks_view)}")
+    figures(ours)
+    with churning(sandbox, count):
+        print(f"    form, with those changes: {in_turns(200, view, stocks_view)}")
+    print(f"    longest stall: {1000 * figures(ours)['stall']:.0f} ms", flush=True)
 
 
 def measure_line(sandbox, count, ours, views):
