@@ -17,8 +17,8 @@ from gpu_spawner.claims.bookings import NO_BOOKINGS, Calendar
 from gpu_spawner.claims.claim import Claim, RunningPod, ServerKey, Transition, id_of, with_pod, without_pod
 from gpu_spawner.claims.counts import Claims, Held, for_newcomer, running_places
 from gpu_spawner.claims.extensions import why_not_extend
-from gpu_spawner.claims.outlook import plan_for_newcomer
-from gpu_spawner.claims.plan import Plan, has_slots
+from gpu_spawner.claims.outlook import Outlook, plan_for_newcomer
+from gpu_spawner.claims.plan import Plan, has_slots, needs_plan
 from gpu_spawner.claims.turns import TURN_SECONDS
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.cluster.pods import Demand
@@ -43,6 +43,8 @@ class _View(NamedTuple):
     cluster: Snapshot
     snapshot: Snapshot
     good_until: float
+    plan: Plan | None = None
+    outlook: Outlook | None = None
 
 
 def _with_slot_of(old: Claim, new: Claim) -> Claim:
@@ -122,20 +124,33 @@ class Controller:
 
         Results are reused for as long as nothing changes.
         """
-        cluster, now, key = self.cluster.snapshot(), time.time(), key if key and self.of_server(key) else None
+        return self._view(key if key and self.of_server(key) else None).snapshot
+
+    def outlook(self, key: ServerKey | None = None) -> Outlook:
+        """What would come of that new request. Like a snapshot, use it before the next `await`."""
+        view, now = self._view(key := key if key and self.of_server(key) else None), time.time()
+        if view.outlook and now < view.outlook.now + TICK_SECONDS:
+            return view.outlook
+        claims, calendar = self._claims, self._calendar
+        plan = view.plan or (self._plan(key) if needs_plan(claims, calendar, now) else None)
+        outlook = Outlook(claims, view.snapshot, plan, self.config, calendar, plan.now if plan else now)
+        self._views[key] = view._replace(outlook=outlook)
+        return outlook
+
+    def _view(self, key: ServerKey | None) -> _View:
+        cluster, now = self.cluster.snapshot(), time.time()
         if not ((view := self._views.get(key)) and view.cluster is cluster and now < view.good_until):
             if not has_slots(self._claims, self._calendar, now):
                 view = _View(cluster, self._for_newcomer(key)[1], inf)
             else:
-                plan = self.plan(key)
+                plan = self._plan(key)
                 kept = [*plan.snapshot.kept, *plan.table.out_of_reach(now)]
-                view = _View(cluster, replace(plan.snapshot, kept=kept), now + TICK_SECONDS)
+                view = _View(cluster, replace(plan.snapshot, kept=kept), now + TICK_SECONDS, plan)
             self._views = {None: self._views[None]} if None in self._views else {}
             self._views[key] = view
-        return view.snapshot
+        return view
 
-    def plan(self, key: ServerKey | None = None) -> Plan:
-        """A new plan, as a new request of that server would find it. Changing it changes nothing else."""
+    def _plan(self, key: ServerKey | None) -> Plan:
         claims, snapshot = self._for_newcomer(key)
         plan = plan_for_newcomer(snapshot, claims, self.config, self._calendar, time.time())
         for own in plan.ends_of(key) if key else ():

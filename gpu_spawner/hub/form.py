@@ -111,8 +111,8 @@ class GpuForm(Offering):
         return render_selector(listings, facts, setting, kept, last, answer, *self._urls(is_change))
 
     def _profiles(self, drafts: FormDrafts) -> list[Profile]:
-        controller = self.gpu_runtime.controller
-        return drafts.profiles(controller.snapshot(), controller.cluster.constraints)
+        cluster = self.gpu_runtime.cluster
+        return drafts.profiles(cluster.snapshot(), cluster.constraints)
 
     def _prospect_of(
         self,

@@ -174,7 +174,7 @@ class OptionsReader(GpuForm):
             model = parse_request(options).model
         except MalformedRequest:
             return False
-        return not model or bool(select_models(model, self.gpu_runtime.controller.snapshot().models))
+        return not model or bool(select_models(model, self.gpu_runtime.cluster.snapshot().models))
 
     def _check_spelling(self, fields: Fields, sites: frozenset[str]) -> None:
         check_spelling(map(upstream.strip_option_prefix, fields.keys() - sites), may_read_options(self))

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from gpu_spawner.admission.limits import Allowance
 from gpu_spawner.admission.offers import Offer
@@ -11,10 +10,8 @@ from gpu_spawner.admission.profiles import Profile, chosen_by
 from gpu_spawner.admission.request import Request
 from gpu_spawner.claims.asks import Ask, ChosenGpus, Draft, OwnGpus
 from gpu_spawner.claims.claim import Claim, ServerKey
-from gpu_spawner.claims.controller import Controller
 from gpu_spawner.claims.listings import Listing, find_listings
 from gpu_spawner.claims.outlook import Outlook, Prospect
-from gpu_spawner.claims.plan import needs_plan
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.gpus.hardware import is_gpu_resource
 from gpu_spawner.hub.drafts import FormDrafts, group_overrides_of, profiles_of
@@ -25,21 +22,6 @@ from gpu_spawner.hub.upstream import apply_overrides
 
 # A callable profile_list may ask another service, and an open form refreshes every few seconds.
 _DRAFTS_SECONDS = 60
-
-_outlooks: WeakKeyDictionary[Controller, dict[bool, Outlook]] = WeakKeyDictionary()
-"""The one that all newcomers share, and the last that was made for a server which has a claim."""
-
-
-def outlook_for(controller: Controller, key: ServerKey | None) -> Outlook:
-    """It is good for as long as the controller's snapshot is, so use it before the next `await`."""
-    key = key if key and controller.of_server(key) else None
-    snapshot, known = controller.snapshot(key), _outlooks.setdefault(controller, {})
-    if not ((outlook := known.get(bool(key))) and outlook.snapshot is snapshot):
-        claims, calendar, now = controller.claims, controller.calendar, time.time()
-        plan = controller.plan(key) if needs_plan(claims, calendar, now) else None
-        now = plan.now if plan else now
-        outlook = known[bool(key)] = Outlook(claims, snapshot, plan, controller.config, calendar, now)
-    return outlook
 
 
 class Offering(Switchable, GpuOverrides):
@@ -79,9 +61,7 @@ class Offering(Switchable, GpuOverrides):
         return find_listings(outlook, for_offers, allowances, key)
 
     def gpu_outlook(self, replaces: bool) -> Outlook:
-        return outlook_for(
-            self.gpu_runtime.controller, self.server_key if replaces or not self.ready else None
-        )
+        return self.gpu_runtime.controller.outlook(self.server_key if replaces or not self.ready else None)
 
     def gpu_allowance(self, is_new: bool = False) -> Allowance:
         """Returns the user's limits for this server, or with `is_new` for one more beside all the others."""
@@ -119,7 +99,7 @@ class Offering(Switchable, GpuOverrides):
             return at_once
         on_page = replace(claim, deadline=outlook.now + outlook.config.max_wait)
         if is_change:  # While it waits, its own GPUs are in use like any others.
-            outlook = outlook_for(self.gpu_runtime.controller, None)
+            outlook = self.gpu_runtime.controller.outlook()
         later = outlook.of(in_background if request.wait == "background" else on_page, allowance)
         if later.start == "never":
             return later
@@ -130,9 +110,9 @@ class Offering(Switchable, GpuOverrides):
         self._before_options = self._before_options or self.as_configured()
 
     async def gpu_profiles(self) -> list[Profile]:
-        drafts, controller = await self.form_drafts(), self.gpu_runtime.controller
+        drafts, cluster = await self.form_drafts(), self.gpu_runtime.cluster
         self.has_amounts_as_text = drafts.has_amounts_as_text
-        return drafts.profiles(controller.snapshot(), controller.cluster.constraints)
+        return drafts.profiles(cluster.snapshot(), cluster.constraints)
 
     async def gets_own_gpu(self) -> bool:
         """Whether the profile that the options choose, or the site's own settings, have a GPU."""

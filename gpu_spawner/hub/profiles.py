@@ -19,7 +19,6 @@ from gpu_spawner.cluster.snapshot import Snapshot
 from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.hub.form_fields import OptionsReader
 from gpu_spawner.hub.launch import Launch
-from gpu_spawner.hub.offering import outlook_for
 from gpu_spawner.hub.options import read_options
 from gpu_spawner.hub.selector_terms import has_terms
 from gpu_spawner.hub.site_form import APART_KEY
@@ -102,7 +101,7 @@ def _seen_by(
 ) -> tuple[Snapshot, GpuConfig, Allowance]:
     """Profiles are judged under the account, the booking or the loan that the request would have."""
     controller, allowance = spawner.gpu_runtime.controller, spawner.gpu_allowance()
-    if not has_terms(outlook := outlook_for(controller, None), allowance):
+    if not has_terms(outlook := controller.outlook(), allowance):
         return controller.snapshot(), controller.config, allowance
     prospects = (spawner.gpu_prospect(request, profile, allowance) for profile in profiles)
     if best := next((each for each in prospects if each.start != "never"), None):

@@ -24,7 +24,7 @@ class Rehearsals:
         controller = self._spawner.gpu_runtime.controller
         if self._config is not controller.config:
             self._config, self._drafts = controller.config, {}
-        models = controller.snapshot().models
+        models = controller.cluster.snapshot().models
         for keys in sorted({self._config.model_keys(model, models) for model in models} or {()}):
             if keys not in self._drafts:
                 await self._rehearse(keys)

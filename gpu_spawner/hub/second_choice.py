@@ -112,7 +112,7 @@ async def _cancel(spawner: GPUSpawner) -> None:
 
 def _has(spawner: GPUSpawner, request: Request) -> bool:
     facts = spawner.gpu_facts or {}
-    models = spawner.gpu_runtime.controller.snapshot().models
+    models = spawner.gpu_runtime.cluster.snapshot().models
     return bool(
         facts.get("count", 0) >= request.count
         and (not request.model or facts.get("model") in select_models(request.model, models))
