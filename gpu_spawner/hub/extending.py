@@ -2,10 +2,12 @@
 
 import time
 
-from gpu_spawner.admission.limits import ANYONE
+from gpu_spawner.admission.limits import ANYONE, Allowance
 from gpu_spawner.admission.request import MalformedRequest
 from gpu_spawner.admission.verdicts import Refusal
+from gpu_spawner.claims.claim import Claim
 from gpu_spawner.claims.durations import duration_of, end_of
+from gpu_spawner.config.schema import GpuConfig
 from gpu_spawner.hub.changing import ChangeRefused
 from gpu_spawner.hub.spawner import GPUSpawner
 
@@ -28,6 +30,8 @@ def extend(spawner: GPUSpawner, asked: float | None, is_admins: bool) -> None:
         raise ChangeRefused(_NO_END)
     claim, whole = runtime.controller.claims[claim.id], runtime.allowances()(spawner.user.name)
     allowance = next(iter(whole.choices(claim.account)), whole)
+    if not is_admins and (cause := _no_longer_allowed(claim, allowance, runtime.controller.config)):
+        raise ChangeRefused(Refusal("limit", f"{cause} Only an admin can extend this server."))
     if asked is None:
         first = claim.lease.seconds if claim.lease else None
         asked = allowance.default_duration or allowance.max_duration or first
@@ -42,3 +46,13 @@ def extend(spawner: GPUSpawner, asked: float | None, is_admins: bool) -> None:
     if is_longer and not is_admins and (refusal := runtime.controller.why_not_extend(claim, until)):
         raise ChangeRefused(refusal)
     runtime.time_limits.extend(claim, until, is_admins)
+
+
+def _no_longer_allowed(claim: Claim, allowance: Allowance, config: GpuConfig) -> str | None:
+    """A user's groups and limits can change while their server runs."""
+    if claim.account in config.accounts and claim.account != allowance.account:
+        return f"You are no longer in the group {claim.account}, which pays for these GPUs."
+    latest = claim.lease.latest_end if claim.lease else None
+    if allowance.has_no_gpus and not (latest and latest.reason == "booking_over"):
+        return "Your limits no longer allow a GPU."
+    return None

@@ -21,10 +21,12 @@ c.KubeSpawner.profile_list = [
 ]
 c.GPUSpawner.gpu_config = {{
     "warn_before": "20m",
+    "accounts": {{"vision": {{}}}},
     "limits": [
         {{"max_duration": "8h", "default_duration": "2h"}},
         {{"groups": "brief", "max_duration": "3s"}},
         {{"groups": "frugal", "gpu_hours_per_week": 0.001}},
+        {{"groups": "barred", "max_gpus": 0}},
     ],
 }}
 gpu_spawner.configure(c)
@@ -104,6 +106,23 @@ def test_a_server_that_never_reports_is_stopped_when_its_time_or_its_weeks_hours
         eventually(lambda user=user: "because its time with its GPU was up" in user.log_in().form())
     eventually(lambda: "your GPU-hours for that week were used up" in frugal.log_in().form())
     assert "You have used all of your" in frugal.refusal(T4)
+
+
+def test_a_user_who_has_left_the_account_or_may_have_no_gpu_cannot_extend(hub, cluster):
+    cluster.add(t4(cards=2))
+    hub.catch_up()
+    left, barred = hub.user(groups=["vision"]), hub.user()
+    for user in (left, barred):
+        user.start({**T4, "gpu_duration": "1h"})
+    assert extend(left, "2h").ok
+    hub.api("DELETE", "/groups/vision/users", json={"users": [left.name]}).raise_for_status()
+    hub.api("POST", "/groups/barred", json={"users": [barred.name]}).raise_for_status()
+    for user, cause in ((left, "no longer in the group vision"), (barred, "no longer allow a GPU")):
+        refusal = extend(user, "3h").json()
+        assert refusal["reason"] == "limit"
+        assert cause in refusal["message"]
+        assert seconds_to(status(user)["ends_at"]) <= 2 * HOUR
+        assert seconds_to(extend(user, "3h", ADMIN_TOKEN).json()["ends_at"]) > 2 * HOUR
 
 
 def test_a_start_that_outlasts_the_weeks_hours_says_so(hub, cluster):
