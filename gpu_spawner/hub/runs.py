@@ -6,10 +6,10 @@ from typing import Any
 
 from jupyterhub import orm
 from jupyterhub.app import JupyterHub
-from sqlalchemy import Text, cast
 
 from gpu_spawner.admission.wording import duration
 from gpu_spawner.hub.run_state import STATE_KEY, Run, runs_in
+from gpu_spawner.hub.saved_state import spawners_with
 from gpu_spawner.hub.upstream import handler_without_request, log_name, spawn_future
 
 SILENCE_SECONDS = 120
@@ -55,8 +55,7 @@ class Runs:
         """Nobody can report before the hub listens, so the times begin then."""
         while not getattr(self._hub, "http_server", None):  # noqa: ASYNC110 (the hub has no event for it)
             await asyncio.sleep(0.5)
-        has_runs = cast(orm.Spawner.state, Text).contains(STATE_KEY)
-        for saved in self._hub.db.query(orm.Spawner).filter(has_runs).all():
+        for saved in spawners_with(self._hub.db, STATE_KEY):
             for run in runs_in(saved):
                 self.hear(saved, run)
 

@@ -9,19 +9,18 @@ import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from jupyterhub import orm
 from jupyterhub.app import JupyterHub
 from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.user import User
 from jupyterhub.utils import maybe_future
 from kubespawner import KubeSpawner
-from sqlalchemy import Text, cast
 from tornado.web import HTTPError
 
 from gpu_spawner.claims.claim import ServerKey
 from gpu_spawner.claims.controller import Controller
 from gpu_spawner.hub.kept_places import KeptPlaces
 from gpu_spawner.hub.reasons import words_of
+from gpu_spawner.hub.saved_state import spawners_with
 from gpu_spawner.hub.upstream import Settings, fresh_spawner, handler_without_request, spawn_future
 
 STATE_KEY = "gpu_switch"
@@ -75,8 +74,7 @@ class Switches:
         hub = self._hub
         while not getattr(hub, "http_server", None):  # noqa: ASYNC110 (the hub has no event for it)
             await asyncio.sleep(LOOK_SECONDS)
-        has_switch = cast(orm.Spawner.state, Text).contains(STATE_KEY)
-        for saved in hub.db.query(orm.Spawner).filter(has_switch).all():
+        for saved in spawners_with(hub.db, STATE_KEY):
             user = hub.users[saved.user]
             switch = user.spawners[saved.name].gpu_switch
             if not switch or switch.began_at >= self._born_at:

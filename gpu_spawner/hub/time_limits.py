@@ -12,10 +12,8 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from jupyterhub import orm
 from jupyterhub.app import JupyterHub
 from kubespawner import KubeSpawner
-from sqlalchemy import Text, cast
 
 from gpu_spawner.admission.verdicts import Refusal
 from gpu_spawner.claims.claim import Claim, Transition
@@ -23,6 +21,7 @@ from gpu_spawner.claims.controller import Controller
 from gpu_spawner.claims.durations import NO_END, end_of
 from gpu_spawner.cluster.lease import End
 from gpu_spawner.hub.allowances import Allowances
+from gpu_spawner.hub.saved_state import spawners_with
 from gpu_spawner.hub.switching import Switches
 from gpu_spawner.hub.upstream import handler_without_request, log_name
 from gpu_spawner.usage.ledger import Ledger
@@ -78,9 +77,9 @@ class TimeLimits:
         self._stops: set[asyncio.Task[None]] = set()
         controller.listeners.append(self._forget)
         if db := getattr(hub, "db", None):
-            has_end = cast(orm.Spawner.state, Text).contains(STATE_KEY)
-            for (state,) in db.query(orm.Spawner.state).filter(has_end, orm.Spawner.server_id.is_not(None)):
-                self._load(state.get(STATE_KEY) or {})
+            for saved in spawners_with(db, STATE_KEY):
+                if saved.server_id is not None:
+                    self._load(saved.state.get(STATE_KEY) or {})
             self._task = asyncio.create_task(self._keep_looking())
 
     def end_of(self, claim: Claim) -> End | None:
