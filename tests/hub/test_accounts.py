@@ -109,6 +109,8 @@ def test_one_account_pays_at_the_price_of_the_start_and_the_pages_show_it(hub, c
 
         page = log_in(browser, hub.url, "admin")
         page.goto(f"{hub.url}/gpu/admin")
+        holders = page.locator("#gpu-holders")
+        expect(holders.get_by_role("row", name="ada / small")).to_contain_text(f"paid for by {COURSE}")
         page.get_by_role("link", name="Last month").click()
         expect(page.locator("#gpu-bill :is(tbody, tfoot) tr")).to_have_text(
             [
