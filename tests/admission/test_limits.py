@@ -127,7 +127,7 @@ POOL = {"model": "T4", "per_node": 1, "node_selector": {"pool": "t4"}}
         ),
         (
             {"pools": [{**POOL, "node_selector": {}}]},
-            "pools[0].node_selector: Dictionary should have at least",
+            "pools[0].node_selector: it cannot be empty",
         ),
         ({"pools": [{**POOL, "mode": "mig"}]}, "pools[0]: mode mig needs mig_profile"),
         (
