@@ -4,7 +4,7 @@ A slot is a promise. It moves only to an earlier time, unless its node is lost o
 may start that would still be running in a slot's room, and anything else may, which is called backfilling.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -248,7 +248,8 @@ class Plan:
                 self.table.slot_in(place, standing.span, time) for place in places.on(claim.starts_on or "")
             )
             if slot := min(filter(None, slots), key=lambda each: each.start, default=None):
-                self.table.put(claim.id, slot)
+                cut = standing.span.enough_until  # The booking that cuts it short has no slot yet.
+                self.table.put(claim.id, slot._replace(end=cut) if slot.start < cut < slot.end else slot)
 
     def book_again(self) -> None:
         """Sets GPUs aside for the bookings. Which ones may change with each grant.
@@ -267,24 +268,19 @@ class Plan:
         for key in self.slots_of(self._booked):
             self.table.remove(key)
         self._booked, self.shortfall = {}, Counter()
-        needs: Counter[Occurrence] = Counter()
-        counted_until: dict[str, float] = {}  # A server counts for only one booking at a time.
-        for occurrence in self.occurrences:
+        counted_for: defaultdict[str, list[Occurrence]] = defaultdict(list)
+        # One that can use only some nodes chooses before one that can use more.
+        for occurrence in sorted(order, key=lambda each: len(self.stock(each.booking).keys)):
             if self.stock(occurrence.booking).is_endless:
                 continue
             count = occurrence.booking.count
             for claim, units in self.members_in(occurrence):
-                is_free_to_count = counted_until.get(claim.id, 0) <= occurrence.start
-                if (
-                    is_free_to_count
-                    and (units := min(count, units))
-                    and self._follow(claim, units, occurrence)
-                ):
-                    counted_until[claim.id], count = occurrence.end, count - units
-            needs[occurrence] = count
-        # One that can use only some nodes chooses before one that can use more.
-        for occurrence in sorted(filter(needs.get, order), key=lambda e: len(self.stock(e.booking).keys)):
-            if lack := self._set_aside(occurrence, needs[occurrence]):
+                # A server counts for only one booking at a time.
+                is_counted = any(_overlap(occurrence, other) for other in counted_for[claim.id])
+                if not is_counted and (units := min(count, units)) and self._follow(claim, units, occurrence):
+                    counted_for[claim.id].append(occurrence)
+                    count -= units
+            if count and (lack := self._set_aside(occurrence, count)):
                 self.shortfall[occurrence] = lack
 
     def _follow(self, claim: Claim, units: int, occurrence: Occurrence) -> bool:
@@ -308,7 +304,7 @@ class Plan:
         since = start if start > self.now else min(self.now + SOON_SECONDS, occurrence.end)
         for busy_only in (True, False):
             for place in places:
-                if busy_only and not table.changes_on(place.node.name):
+                if busy_only and place.node.name not in table.freeing:
                     continue
                 spare = table.least(place, since, occurrence.end)
                 spare -= max(0, table.least(place, self.now, self.now)) if busy_only else 0

@@ -48,10 +48,11 @@ def step(
 ) -> tuple[dict[str, Claim], list[Transition]]:
     """Returns the claims that have not ended, and each change. `snapshot` does not count the claims."""
     line = [claim for claim in claims.values() if claim.state in ("waiting", "held") or claim.is_in_line]
+    recalling = [claim for claim in line if claim.is_recalling]
     line.sort(
         key=lambda claim: (
             claim.state != "held",
-            not claim.is_recalling,
+            not (claim.is_recalling or any(_is_due_before(claim, owner) for owner in recalling)),
             not claim.has_waited,
             claim.joined_at,
         )
@@ -77,6 +78,12 @@ def step(
         else:
             after[claim.id] = claim
     return after, transitions
+
+
+def _is_due_before(claim: Claim, owner: Claim) -> bool:
+    """An owner who recalls borrowers goes first, but not into a slot that was promised on that node."""
+    nodes = (place.node.name for place in owner.standing.keeps) if owner.standing else ()
+    return claim.starts_on in nodes and (claim.starts_by or 0) <= (owner.starts_by or 0)
 
 
 class _Pass:
@@ -224,7 +231,8 @@ class _Pass:
         if turns.plan or not claim.has_spawn or usual.reservations:
             way = self._in(claim.ask.want(self._snapshot, config, usual).places, way, claim)
         if claim.may_linger and not claim.is_switching and turns.recall_for(claim, way):
-            return self._go_on(made_to_wait(claim, config, self._now), way)
+            waiting = made_to_wait(claim, config, self._now)
+            return self._go_on(waiting, self._as_usual(waiting, usual))
         verdict = turns.arrive(claim, way)
         if isinstance(verdict, Refusal) and (lent := with_loans(usual, config)):
             loan = on_loan(way, lent, claim.ask.want(self._snapshot, config, lent).places, self._now)

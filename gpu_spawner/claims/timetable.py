@@ -41,6 +41,8 @@ class Timetable:
         self.room, self.now = room, now
         self.slots: dict[Hashable, Slot] = {}
         self.booking_starts: set[float] = set()
+        self.freeing: set[str] = set()
+        """Only on these nodes can more be left later than is left now."""
         self.horizon = inf
         """After this time, the weeks of a booking that only repeat earlier ones have no slots."""
         self.repeats_until: Callable[[Place], float] = lambda place: 0
@@ -58,6 +60,8 @@ class Timetable:
             self.remove(key)
         self.slots[key], node = slot, slot.place.node.name
         self._uncounted.setdefault(node, []).append(slot)
+        if slot.is_freed or slot.start <= self.now:
+            self.freeing.add(node)
         if not slot.is_freed:
             self._taken.setdefault(node, set()).add(key)
         self.touch(node, slot.is_freed)
@@ -85,9 +89,6 @@ class Timetable:
         """The keys of the slots that take room on a node."""
         return self._taken.get(node, set())
 
-    def changes_on(self, node: str) -> bool:
-        return node in self._changes or node in self._uncounted
-
     def least(self, place: Place, start: float, end: float) -> int:
         """The fewest GPUs that are left in a place during a time."""
         left = least = self.room.on(place.node, place.resource, place.demand.priority_class)
@@ -106,7 +107,7 @@ class Timetable:
             if self.horizon - min(_WEEK, span.seconds) < start:
                 start = max(start, self.repeats_until(place))
             end = min(closes, start + span.seconds)
-            is_enough = closes >= span.enough_until or (
+            is_enough = start < span.enough_until <= closes or (
                 closes in self.booking_starts and closes - start >= span.before_booking
             )
             if start < closes and (closes >= start + span.seconds or is_enough):

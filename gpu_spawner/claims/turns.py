@@ -6,7 +6,7 @@ waiter keeps room on more and more nodes as its deadline nears, and small reques
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -54,6 +54,9 @@ class Turns:
         has_plan = needs_plan(claims, calendar, now)
         self.plan = Plan(claims, self.snapshot, config, calendar, now) if has_plan else None
         self.recalls = Recalls(claims, self.snapshot, config, now)
+        self._sure_from: dict[str, float] = {}
+        """By node, when the borrowers that are being stopped would have ended. They are spared if their owner
+        gets other GPUs or leaves the line, so no new promise counts on their room until then."""
         self._ahead: Counter[Want] = Counter()
         self._without_slot: set[Want] = set()
         self._landing = [claim for claim in claims.values() if now < claim.moved_at + TURN_SECONDS]
@@ -106,6 +109,8 @@ class Turns:
             return self._recall(claim, recall, standing)
         if slot and self.plan:
             self.plan.table.put(claim.id, slot)
+            cut = slot.end if slot.end < slot.start + span.seconds else inf
+            standing = replace(standing, span=span._replace(enough_until=cut))
         else:
             standing = replace(standing, keeps=self._keep(claim, standing))
             self._without_slot |= {standing.want} if standing.places else set()
@@ -120,8 +125,10 @@ class Turns:
         with self._seen_by(claim, way):
             if self._slot_now(claim, way):
                 return None
-            options = (each for each in self.recalls.options(way.places, way.allowance) if each.at < before)
-            return next((each for each in options if self._leaves_a_slot(each, claim, way)), None)
+            # What is free is of no use to the owner if it is another's whose turn has come.
+            with self._room.keeping(self.plan.table.out_of_reach(self._now) if self.plan else ()):
+                options = self.recalls.options(way.places, way.allowance)
+            return next((e for e in options if e.at < before and self._leaves_a_slot(e, claim, way)), None)
 
     def is_due_soon(self, claim: Claim, way: Way, seconds: float) -> bool:
         assert self.plan
@@ -172,10 +179,14 @@ class Turns:
         return running_places(self.snapshot, [c for c in self._claims.values() if c.key in changing])
 
     def _span(self, claim: Claim, way: Way) -> Span:
-        """A change may take the GPUs that are held for it at the last moment. What is held stays enough."""
+        """A change may take the GPUs that are held for it at the last moment.
+
+        What is held or promised stays enough, even if the booking that cut it short now has other GPUs.
+        """
         span, before = way.span, self._claims[claim.id]
-        if before.state == "held" and before.starts_on and before.standing:
-            span = span._replace(enough_until=min(span.enough_until, before.standing.held_through))
+        if before.starts_on and (had := before.standing):
+            until = had.held_through if before.state == "held" else had.span.enough_until
+            span = span._replace(enough_until=min(span.enough_until, until))
         if claim.has_spawn or not claim.is_change:
             return span
         hold = max(0, claim.held_until - self._now) if claim.held_until else self._config.hold_for
@@ -199,10 +210,19 @@ class Turns:
         if not self.plan or self.snapshot.coverage != "all" or is_behind_unknown:
             return None
         table, places, span = self.plan.table, standing.places, standing.span
-        slot = table.earliest(places, span)
-        same = (table.slot_in(place, span) for place in places.on(old.place.node.name)) if old else ()
-        slot = min(filter(None, (*same, slot)), key=lambda each: each.start, default=None)
-        return self.plan.swap(places, span, slot.start if slot else inf) or slot
+
+        def not_before(place: Place) -> float:
+            is_same = old and old.place.node.name == place.node.name
+            return min(self._sure_from.get(place.node.name, 0), old.start if old and is_same else inf)
+
+        def first_in(some: Iterable[Place], *others: Slot | None) -> Slot | None:
+            slots = (table.slot_in(place, span, not_before(place)) for place in some)
+            return min(filter(None, (*slots, *others)), key=lambda each: each.start, default=None)
+
+        slot = first_in(places.on(old.place.node.name) if old else (), table.earliest(places, span))
+        if not self._sure_from:
+            return self.plan.swap(places, span, slot.start if slot else inf) or slot
+        return first_in(places) if slot and slot.start < not_before(slot.place) else slot
 
     def _keep(self, claim: Claim, standing: Standing) -> tuple[Place, ...]:
         nodes = 1 if claim.state == "held" else self._nodes_for(claim)
@@ -271,7 +291,10 @@ class Turns:
         self._room.keep(kept := recall.place.beyond(self._own_place(claim)))
         self._touch(kept)
         if self.plan:
+            node = recall.place.node.name
             for each, place in recall.leaving:
+                own = self.plan.table.slots.get(("end", each.id))
+                self._sure_from[node] = max(self._sure_from.get(node, 0), own.start if own else inf)
                 self.plan.table.put(("end", each.id), Slot(place, recall.at, is_freed=True))
             if (end := recall.at + standing.span.seconds) < inf:
                 self.plan.table.put(("end", claim.id), Slot(kept, end, is_freed=True))

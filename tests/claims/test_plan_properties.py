@@ -19,6 +19,9 @@ CONFIG = {
     "reservations": [{"name": "vision", "groups": ["vision"], "node_selector": OWNER, "lend": True}],
 }
 
+HARD_SEEDS = [61, 135, 172, 387, 546, 583, 587, 603, 824, 1264]
+"""In each of these, it is hard to keep some promise: bookings overlap, a member leaves, or owners wait."""
+
 
 class Run:
     def __init__(self, seed):
@@ -116,7 +119,7 @@ class Run:
 
 def test_promises_and_bookings_are_kept_and_only_the_borrowers_that_are_needed_are_stopped():
     seen = Counter()
-    for seed in range(20):
+    for seed in [*range(20), *HARD_SEEDS]:
         (run := Run(seed)).go()
         seen += run.seen
     assert seen.keys() >= {"extended", "refused", "owner", "booking", "booking checked", "promise kept"}
