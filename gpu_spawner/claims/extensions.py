@@ -36,8 +36,8 @@ def why_not_extend(
     end = present.at if (present := end_of(claim, now)) else now
 
     def offering(latest: float) -> str:
-        most = round_down(latest - now)
-        return f"You can have up to {exact_duration(most)} from now." if end < now + most < until else ""
+        most = round_down(latest - now) if latest < until else 0
+        return f"You can have up to {exact_duration(most)} from now." if most and end < now + most else ""
 
     over = claim.lease.latest_end if claim.lease else None
     if over and over.reason == "booking_over" and until > over.at:

@@ -104,7 +104,7 @@ class Turns:
         standing = replace(standing, number=1 + self._rivals_of(standing.want), span=span, keeps=(), note="")
         if not is_blind:  # Nobody loses a turn without current counts.
             claim = changed(claim, state="waiting", held_until=None)
-        slot = old if is_blind else self._plan_slot(standing, old)
+        slot = old if is_blind else self._plan_slot(claim, standing, old)
         if recall := None if is_blind else self.recall_for(claim, way, slot.start if slot else inf):
             return self._recall(claim, recall, standing)
         if slot and self.plan:
@@ -204,7 +204,7 @@ class Turns:
             return None
         return self.plan.swap(way.places, self._span(claim, way), self._now + 1e-3)
 
-    def _plan_slot(self, standing: Standing, old: Slot | None) -> Slot | None:
+    def _plan_slot(self, claim: Claim, standing: Standing, old: Slot | None) -> Slot | None:
         """A waiter's time is unknown if that of someone ahead is, who would take the same GPUs first."""
         is_behind_unknown = any(self._are_rivals(other, standing.want) for other in self._without_slot)
         if not self.plan or self.snapshot.coverage != "all" or is_behind_unknown:
@@ -220,7 +220,7 @@ class Turns:
             return min(filter(None, (*slots, *others)), key=lambda each: each.start, default=None)
 
         slot = first_in(places.on(old.place.node.name) if old else (), table.earliest(places, span))
-        if not self._sure_from:
+        if not (self._sure_from or claim.is_recalling):  # A swap could move others into the recalled room.
             return self.plan.swap(places, span, slot.start if slot else inf) or slot
         return first_in(places) if slot and slot.start < not_before(slot.place) else slot
 

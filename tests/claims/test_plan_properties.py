@@ -19,8 +19,8 @@ CONFIG = {
     "reservations": [{"name": "vision", "groups": ["vision"], "node_selector": OWNER, "lend": True}],
 }
 
-HARD_SEEDS = [61, 135, 172, 387, 546, 583, 587, 603, 824, 1264]
-"""In each of these, it is hard to keep some promise: bookings overlap, a member leaves, or owners wait."""
+HARD_SEEDS = [61, 135, 172, 387, 546, 583, 587, 603, 824, 1207, 1264, 2249]
+"""Each reaches a rare case, in which bookings overlap, a member leaves, or owners wait."""
 
 
 class Run:
