@@ -140,7 +140,7 @@ def test_the_wheel(home, sandbox):
         second = log_in(browser, f"{url}/hub", "second")
         expect(second.locator("#gpu-models")).to_contain_text("3 of 8 free")
         pod = open_lab(second, "second")
-        assert_no_gpu(pod)
+        assert_no_gpu(pod, tolerates=["hub.jupyter.org/dedicated", "hub.jupyter.org_dedicated"])
         assert pod["spec"]["nodeName"].startswith("cpu-")
         panel = open_panel(second)
         expect(panel).to_contain_text("This server has no GPU.")

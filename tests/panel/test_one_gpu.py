@@ -262,3 +262,5 @@ def test_it_reconnects_to_a_server_that_was_away(tab, server, gpu):
     tab.page.clock.fast_forward("00:30")  # the longest wait between tries
     expect(figure(tab.panel, "utilization")).to_have_text("Utilization 55%")
     expect(tab.notices).to_be_empty()
+    # JupyterLab does not catch every request of its own that was under way. Ours would name the extension.
+    tab.errors[:] = [each for each in tab.errors if "Failed to fetch" not in each or "gpu-spawner" in each]

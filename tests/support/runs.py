@@ -93,7 +93,7 @@ class Client:
         return [
             each["metadata"]["name"]
             for each in claims
-            if each["metadata"]["annotations"]["hub.jupyter.org/username"] == self.user.name
+            if each["metadata"].get("annotations", {}).get("hub.jupyter.org/username") == self.user.name
             and "deletionTimestamp" not in each["metadata"]
         ]
 
