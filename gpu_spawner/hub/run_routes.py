@@ -179,16 +179,16 @@ class RunHandler(_RunsHandler, UserServerAPIHandler):
             if not await may_have_lasting_volume(twin):
                 raise refusal_error(_NO_VOLUME)
 
-    def _is_in_use(self, spawner: Any, run_id: str | None = None) -> bool:
+    def _is_in_use(self, spawner: Any, run: Run | None = None) -> bool:
         """A place in line counts, unless it is that run's own."""
         has_place = self.runtime.controller.kept_for(spawner.server_key)
-        is_own = spawner.gpu_run and spawner.gpu_run.id == run_id
+        is_own = run and (run.owns_server or (spawner.gpu_run and spawner.gpu_run.id == run.id))
         return bool(spawner.active or spawner.gpu_switch or (has_place and not is_own))
 
     async def spawn_single_user(self, user: User, server: str, *names: str, options: object) -> None:
         """JupyterHub's handler calls it once its own checks have passed."""
         spawner, run = user.spawners[server], self._run
-        if self._is_in_use(spawner, run.id):
+        if self._is_in_use(spawner, run):
             raise refusal_error(_DEFAULT_IN_USE)
         spawner.take_back_from_run("stopped", _LOST)
         run = replace(run, has_server=True, options_before=spawner.orm_spawner.user_options)

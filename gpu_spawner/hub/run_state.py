@@ -3,16 +3,22 @@
 Nothing of a run is in a spawn's options, so no later start can replay it.
 """
 
+import asyncio
 import re
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
+
+from jupyterhub.utils import maybe_future
 
 from gpu_spawner.hub.stop_notice import StopNotice
 from gpu_spawner.hub.stop_reasons import told
 from gpu_spawner.hub.upstream import Settings, expand
 
 STATE_KEY = "gpu_runs"
+_LINE_SECONDS = 30
+"""How long a starting hub waits for the stored line, to learn whether a run has a place in it."""
 _NAMES_THE_SERVER = re.compile(r"\{\w*(user_server|server_?name)\}")
 
 
@@ -97,7 +103,17 @@ class HostsRuns(StopNotice):
         await super().apply_group_overrides()
 
     def run_post_stop_hook(self) -> Any:
-        """An exiting hub stops a waiting server too, but keeps its place."""
+        """A hub that exits or starts stops a waiting server too, but keeps its place."""
+        if self.gpu_run and not self.gpu_runtime.stored_line.has_tried.is_set():
+            return self._finish_stop_once_line_is_read()
+        return self._finish_stop()
+
+    async def _finish_stop_once_line_is_read(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.gpu_runtime.stored_line.has_tried.wait(), _LINE_SECONDS)
+        await maybe_future(self._finish_stop())
+
+    def _finish_stop(self) -> Any:
         if (run := self.gpu_run) and not self.gpu_runtime.controller.kept_for(self.server_key):
             if (stop := self.gpu_stop) and stop["at"] >= run.began_at:
                 when = time.strftime("%d %B at %H:%M UTC", time.gmtime(stop["at"])).lstrip("0")

@@ -1,5 +1,7 @@
 """`gpu-spawner run` on a hub that has no named servers, and that waits for spawns."""
 
+import signal
+
 import pytest
 
 from gpu_spawner.sandbox.objects import node
@@ -13,6 +15,10 @@ CONFIG = f"""
 {JUPYTER}
 c.JupyterHub.allow_named_servers = False
 c.JupyterHub.tornado_settings = {{"slow_spawn_timeout": 2}}
+import pathlib, time
+from gpu_spawner.claims import store
+if pathlib.Path("slow").exists():
+    store.read_line = lambda *given, read=store.read_line: time.sleep(3) or read(*given)
 gpu_spawner.configure(c)
 """
 
@@ -63,3 +69,17 @@ def test_the_end_of_a_run_spares_a_later_start_of_its_server(client, hub, cluste
     client.user.wait(1)
     assert client.api("DELETE", "/0123abcd").status_code == 204
     assert (client.runs, client.servers[""]["pending"]) == ([], "spawn")
+
+
+@pytest.mark.any_hub
+def test_a_waiting_run_keeps_its_place_though_the_next_hub_is_slow_to_read_the_line(client, hub):
+    (holder := hub.user()).start({"gpu_count": 1})
+    run = client.begin("run", "echo", "done").hear("number 1 in line")
+    eventually(lambda: hub.stored_line() == [client.user.name])
+    (hub.hub.folder / "slow").touch()
+    hub.hub.process.signal(signal.SIGKILL)
+    hub.hub.process.popen.wait()
+    hub.hub.start(BASE_URL)
+    run.hear("The hub has restarted")
+    holder.stop()
+    assert run.finish().out == b"done\n"

@@ -16,6 +16,8 @@ from gpu_spawner.cli.run.failures import RunFailure, tell, with_flags
 
 PATIENCE_SECONDS = 300
 REQUEST_SECONDS = 30
+_SILENT_STREAM_SECONDS = 12
+"""The hub writes to a progress stream every 8 seconds. If the hub is killed, its proxy leaves that open."""
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
@@ -159,7 +161,7 @@ class Hub:
         url = f"{self._api}/users/{quote(self.user, safe='')}/{path}/progress"
         with (
             suppress(Away, requests.RequestException),
-            self._connection.ask("GET", url, stream=True) as events,
+            self._connection.ask("GET", url, stream=True, timeout=_SILENT_STREAM_SECONDS) as events,
         ):
             for line in events.iter_lines(chunk_size=None):
                 if line.startswith(b"data:"):
