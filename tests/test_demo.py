@@ -75,6 +75,7 @@ def test_the_demo_never_gets_the_real_ledger_however_its_key_is_spelt():
     )
 
 
+@pytest.mark.any_hub
 def test_an_admin_tries_their_values_on_their_nodes_and_edits_them(tmp_path, tmp_path_factory, sandbox):
     def write(most):
         limits = [

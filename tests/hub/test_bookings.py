@@ -87,6 +87,7 @@ def since_before_the_clocks_changed(start):
     )
 
 
+@pytest.mark.any_hub
 def test_a_class_of_30_gets_the_shares_that_researchers_use_up_to_its_start(hub, cluster):
     cluster.add(t4(cards=3, replicas=10))
     hub.catch_up()

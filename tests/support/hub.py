@@ -39,9 +39,14 @@ c.Authenticator.admin_users = {{"admin"}}
 c.KubeSpawner.start_timeout = 60
 c.KubeSpawner.cmd = ["sh", "-c", 'exec {sys.executable} -S -m http.server --bind "$POD_IP" 8888']
 """
-# The hub hashes a token 16,384 times for each request. Benchmarks leave that as it is.
-QUICK_HASHES = """
-import jupyterhub.orm, jupyterhub.utils
+# The hub hashes a token 16,384 times for each request, and waits for the disk at each commit. A killed hub
+# loses nothing without that wait. Benchmarks leave both as they are.
+SHORTCUTS = """
+import jupyterhub.orm, jupyterhub.utils, sqlalchemy, sqlite3
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def skip_fsync(connection, _, sqlite=sqlite3.Connection):
+    if isinstance(connection, sqlite) and "jupyterhub." in str(*connection.execute("PRAGMA database_list")):
+        connection.execute("PRAGMA synchronous=OFF")
 jupyterhub.orm.Hashed.rounds = 1
 jupyterhub.utils.hash_token.__defaults__ = (8, 1, "sha512")
 """
@@ -70,7 +75,7 @@ class TidyHub(Hub):
 
 def new_hub(sandbox, config, rules=GPU_RULES, kubeconfig=None):
     name = f"hub-{next(_numbers)}"
-    config = BASE + QUICK_HASHES * ("PYTEST_VERSION" in os.environ) + config
+    config = BASE + SHORTCUTS * ("PYTEST_VERSION" in os.environ) + config
     return TidyHub(sandbox, name, kubeconfig or sandbox.hub_account(name, rules), config)
 
 
