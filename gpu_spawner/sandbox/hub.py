@@ -65,7 +65,6 @@ class Hub:
 
     def start(self, base_url: str = "/") -> None:
         """Starts the hub. After its process has ended, this starts it again with the same database."""
-        start = self._sandbox.processes.start
         if not self._proxy:
             addresses = [
                 "--ip",
@@ -78,11 +77,9 @@ class Hub:
                 self._proxy_port,
             ]
             command = ["configurable-http-proxy", *addresses]
-            self._proxy = start(f"{self._name}-proxy", command, self._environment)
+            self._proxy = self._sandbox.processes.start(f"{self._name}-proxy", command, self._environment)
             self._proxy.wait_until(self._proxy_listens)
-        self._process = start(
-            self._name, [sys.executable, "-m", "jupyterhub"], self._environment, self.folder
-        )
+        self._process = self._start_process()
         with requests.Session() as session:
             session.trust_env = False
             self._process.wait_until(lambda: session.get(f"{self.url}{base_url}hub/health", timeout=5).ok)
@@ -91,6 +88,10 @@ class Hub:
         for process in filter(None, (self._process, self._proxy)):
             self._sandbox.processes.stop(process)
         self._proxy = None
+
+    def _start_process(self) -> Process:
+        command = [sys.executable, "-m", "jupyterhub"]
+        return self._sandbox.processes.start(self._name, command, self._environment, self.folder)
 
     def _proxy_listens(self) -> bool:
         socket.create_connection((LOOPBACK, self._proxy_port), timeout=1).close()

@@ -88,8 +88,7 @@ class Processes:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Process:
-        log = self.folder / "logs" / f"{name}.log"
-        with log.open("ab") as output:
+        with self.log_of(name).open("ab") as output:
             popen = subprocess.Popen(
                 list(map(str, command)),
                 stdin=subprocess.DEVNULL,
@@ -99,8 +98,15 @@ class Processes:
                 cwd=cwd or self.folder,
                 start_new_session=True,
             )
+        return self.adopt(name, popen)
+
+    def log_of(self, name: str) -> Path:
+        return self.folder / "logs" / f"{name}.log"
+
+    def adopt(self, name: str, popen: subprocess.Popen[bytes]) -> Process:
+        """The process must lead a process group of its own."""
         self._tell_watchdog(popen.pid)
-        self._running.append(process := Process(name, popen, log))
+        self._running.append(process := Process(name, popen, self.log_of(name)))
         return process
 
     def stop(self, process: Process, grace_seconds: float = 0) -> None:

@@ -1,6 +1,7 @@
 """A class that books GPUs, and a workshop that reserves them."""
 
 import re
+import signal
 import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -62,7 +63,7 @@ def end_of(user):
 
 
 def restart(hub):
-    hub.hub.process.popen.kill()
+    hub.hub.process.signal(signal.SIGKILL)
     hub.hub.process.popen.wait()
     hub.hub.start()
 

@@ -19,9 +19,12 @@ from gpu_spawner.sandbox.cluster import GPU_RULES
 from gpu_spawner.sandbox.hub import Hub
 from gpu_spawner.sandbox.objects import nvidia_node
 from tests.support.cluster import Cluster, eventually
+from tests.support.forks import ForkedHub
 from tests.support.pods import env
 
 _numbers = itertools.count()
+IS_TEST = "PYTEST_VERSION" in os.environ
+"""Benchmarks use this module too."""
 ADMIN_TOKEN = secrets.token_hex()
 
 # Zero to JupyterHub's settings, and a server that starts much faster than JupyterLab.
@@ -68,6 +71,14 @@ class TidyHub(Hub):
                     self._api.patch(path, {"metadata": {"finalizers": None}})
                     self._api.delete(path)
 
+    def _start_process(self):
+        if not IS_TEST:
+            return super()._start_process()
+        processes = self._sandbox.processes
+        return processes.adopt(
+            self._name, ForkedHub(self._environment, self.folder, processes.log_of(self._name))
+        )
+
     def _server_pods(self):
         pods = self._api.get("/api/v1/pods", labelSelector="component=singleuser-server")["items"]
         return {pod["metadata"]["uid"]: path_of({**pod, "apiVersion": "v1", "kind": "Pod"}) for pod in pods}
@@ -75,7 +86,7 @@ class TidyHub(Hub):
 
 def new_hub(sandbox, config, rules=GPU_RULES, kubeconfig=None):
     name = f"hub-{next(_numbers)}"
-    config = BASE + SHORTCUTS * ("PYTEST_VERSION" in os.environ) + config
+    config = BASE + SHORTCUTS * IS_TEST + config
     return TidyHub(sandbox, name, kubeconfig or sandbox.hub_account(name, rules), config)
 
 
