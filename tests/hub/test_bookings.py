@@ -224,8 +224,9 @@ def test_an_admin_books_makes_way_extends_and_deletes_on_the_page(hub, cluster):
         dialog.get_by_role("textbox").fill("7h")
         page.keyboard.press("Enter")
         expect(row).to_contain_text("7 hours")
-        page.set_viewport_size({"width": 360, "height": 700})
-        assert page.evaluate("document.documentElement.scrollWidth") == 360
+        page.set_viewport_size({"width": 340, "height": 700})
+        page.get_by_text("The chart as a table").click()
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
         page.get_by_role("button", name="Delete cs 101").click()
         dialog.get_by_role("button", name="Delete booking").click()
         expect(page.locator("#gpu-booking-list")).to_have_text("Nothing is booked.")
