@@ -173,7 +173,7 @@ class Plan:
             return None
         self._swaps += 1
         clashing = (key for key in later if _overlap(table.slots[key], slot))
-        order = sorted(map(str, clashing), key=lambda key: self._undecided[key].joined_at)
+        order = sorted(map(str, clashing), key=lambda key: (self._undecided[key].joined_at, key))
         old = {key: table.slots[key] for key in order if self._undecided[key].state != "held"}
         for key in old:
             table.remove(key)
