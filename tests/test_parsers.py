@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_spawner.cluster.annotations import GRANT_ANNOTATION, GROUPS_ANNOTATION
+from gpu_spawner.cluster.dra import read_allocation
 from gpu_spawner.cluster.servers import read_server
 from gpu_spawner.config.schema import ConfigError, parse_config
 from gpu_spawner.files import load_config
@@ -171,6 +172,12 @@ def test_a_server_with_damaged_annotations_still_counts(damage):
     pod["metadata"]["annotations"] = {"hub.jupyter.org/username": "ada", **ours}
     server = read_server(pod, ())
     assert (server.user, server.gpus, server.grant, server.groups) == ("ada", 2, None, ())
+
+
+def test_a_claims_pool_and_device_read_as_text_like_those_of_a_slice():
+    results = [{"driver": "gpu.nvidia.com", "pool": 7, "device": {}}]
+    claim = {"metadata": {}, "status": {"allocation": {"devices": {"results": results}}}}
+    assert [hold.device for hold in read_allocation(claim).holds] == [("7", "{}")]
 
 
 def test_a_quota_message_that_cannot_be_read_is_passed_on():

@@ -171,7 +171,8 @@ def read_allocation(manifest: Mapping[str, Any]) -> Allocation | None:
 def _read_hold(result: Mapping[str, Any]) -> Hold:
     amounts = (result.get("consumedCapacity") or {}).items()
     consumed = tuple((name.removeprefix(f"{DRIVER}/"), parse_quantity(str(n))) for name, n in amounts)
-    return Hold((result["pool"], result["device"]), consumed if consumed or result.get("shareID") else None)
+    device = str(result["pool"]), str(result["device"])
+    return Hold(device, consumed if consumed or result.get("shareID") else None)
 
 
 def read_taint_rule(manifest: Mapping[str, Any]) -> TaintRule | None:

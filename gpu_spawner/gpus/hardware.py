@@ -15,6 +15,8 @@ _RESOURCES = re.compile(
 )
 # Resource names that ask for a GPU or part of one, including those that gpu-spawner does not manage. They are
 # matched in lower case.
+_LONGEST_RESOURCE = 317
+"""Kubernetes allows no longer name, and the patterns below would be slow on one."""
 _OTHER_GPU_RESOURCES = re.compile(
     r"gpu|cuda|(^|[/_-])mig[.-]"
     # These are renamed or passed-through NVIDIA cards.
@@ -151,7 +153,7 @@ def may_be_gpu_resource(name: str) -> bool:
     """Whether a resource probably gives a GPU or part of one, whether or not it can be offered."""
     if _RESOURCES.fullmatch(name):
         return True
-    name = name.lower()
+    name = name[:_LONGEST_RESOURCE].lower()
     return "/" in name and bool(_OTHER_GPU_RESOURCES.search(name)) and not _BESIDE_GPUS.search(name)
 
 
