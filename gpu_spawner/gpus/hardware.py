@@ -13,10 +13,10 @@ _RESOURCES = re.compile(
     r"|gpu\.intel\.com/(i915|xe)"
     r"|(gpu|mig)\.nvidia\.com/[a-z0-9.-]*"  # gpu-spawner gives these names to DRA devices.
 )
-# Resource names that ask for a GPU or part of one, including those that gpu-spawner does not manage. They are
-# matched in lower case.
 _LONGEST_RESOURCE = 317
 """Kubernetes allows no longer name, and the patterns below would be slow on one."""
+# Resource names that ask for a GPU or part of one, including those that gpu-spawner does not manage. They are
+# matched in lower case.
 _OTHER_GPU_RESOURCES = re.compile(
     r"gpu|cuda|(^|[/_-])mig[.-]"
     # These are renamed or passed-through NVIDIA cards.
