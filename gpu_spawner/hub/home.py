@@ -3,9 +3,9 @@
 import logging
 import time
 from collections.abc import Callable, Collection
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec
-from urllib.parse import parse_qs, urlencode, urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from jupyterhub.handlers.base import BaseHandler
 from jupyterhub.scopes import has_scope
@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from gpu_spawner.admin.parts import templates_of
 from gpu_spawner.admission.wording import duration, granted
-from gpu_spawner.hub.kept_places import change_url
+from gpu_spawner.hub.kept_places import change_url, url_about
 from gpu_spawner.hub.selector_terms import describe_end
 from gpu_spawner.hub.spawner import GPUSpawner
 from gpu_spawner.hub.stop_notice import title_of
@@ -64,13 +64,9 @@ def render_servers(user: User) -> Markup:
         or controller.of_server((user.name, name))
     ]
     servers = [_describe(user.spawners[name]) for name in names if user.allow_named_servers or not name]
-    urls = {"change_url": change_url, "page_url": page_url, "extend_url": _extend_url}
+    extend_url = partial(url_about, route=EXTEND_ROUTE)
+    urls = {"change_url": change_url, "page_url": page_url, "extend_url": extend_url}
     return Markup(_TEMPLATES.get_template("servers.html").render(servers=servers, **urls).strip())
-
-
-def _extend_url(spawner: GPUSpawner) -> str:
-    whose = {"user": spawner.user.name, "server": spawner.name}
-    return f"{url_path_join(spawner.hub.base_url, EXTEND_ROUTE)}?{urlencode(whose)}"
 
 
 def _describe(spawner: GPUSpawner) -> dict[str, Any]:

@@ -23,17 +23,21 @@ _NOTICE = Markup('<p class="alert alert-info" id="gpu-kept-place">{}</p>')
 _LEAVE = Markup(' Starting with another choice gives that up, and so does <a href="{}">leaving the line</a>.')
 
 
+def url_about(spawner: Any, route: str, **query: object) -> str:
+    """One of our routes, with a query that names this server."""
+    whose = {"user": spawner.user.name, "server": spawner.name}
+    return f"{url_path_join(spawner.hub.base_url, route)}?{urlencode(whose | query)}"
+
+
 def cancel_url(spawner: Any, claim_id: str) -> str:
     if not spawner.has_gpu_routes:
         return str(url_path_join(spawner.hub.base_url, "home"))  # it has a button to stop the server
-    query = urlencode({"user": spawner.user.name, "server": spawner.name, "attempt": claim_id})
-    return f"{url_path_join(spawner.hub.base_url, CANCEL_ROUTE)}?{query}"
+    return url_about(spawner, CANCEL_ROUTE, attempt=claim_id)
 
 
 def change_url(spawner: Any, **query: object) -> str:
     """The page on which a running server gets other GPUs. Request keys in `query` are picked on it."""
-    whose = {"user": spawner.user.name, "server": spawner.name}
-    return f"{url_path_join(spawner.hub.base_url, CHANGE_ROUTE)}?{urlencode(whose | query)}"
+    return url_about(spawner, CHANGE_ROUTE, **query)
 
 
 class KeptPlaces:
