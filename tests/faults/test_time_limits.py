@@ -1,6 +1,5 @@
 """The hub ends servers whose time is up by itself, and keeps ends and promises across a restart."""
 
-import signal
 import time
 from datetime import datetime
 
@@ -80,9 +79,7 @@ def test_ends_extensions_and_promises_outlast_the_hub(hub, cluster):
     others_end = extend(other, "8h").json()["ends_at"]
 
     eventually(lambda: hub.stored_line() == [waiter.name])
-    hub.hub.process.signal(signal.SIGKILL)
-    hub.hub.process.popen.wait()
-    hub.hub.start()
+    hub.restart()
     eventually(lambda: status(waiter)["estimated_start"] == ends_at)
     assert [status(holder)["ends_at"], status(other)["ends_at"]] == [ends_at, others_end]
     later = extend(holder, "20h", ADMIN_TOKEN).json()["ends_at"]

@@ -1,6 +1,7 @@
 import pytest
 
 from gpu_spawner.sandbox.cluster import GPU_RULES
+from tests.support.browser import browser  # noqa: F401 (a fixture)
 from tests.support.hub import running_hub
 
 

@@ -1,7 +1,6 @@
 """A class that books GPUs, and a workshop that reserves them."""
 
 import re
-import signal
 import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -62,12 +61,6 @@ def end_of(user):
     return status["ends_at"], status["end_reason"]
 
 
-def restart(hub):
-    hub.hub.process.signal(signal.SIGKILL)
-    hub.hub.process.popen.wait()
-    hub.hub.start()
-
-
 def since_before_the_clocks_changed(start):
     """A weekly series of which one hour begins at `start`, and whose first had another offset from UTC."""
 
@@ -103,7 +96,7 @@ def test_a_class_of_30_gets_the_shares_that_researchers_use_up_to_its_start(hub,
     assert "Your group's next booking begins in" in students[0].refusal(SHARE)
     assert race(researchers[28:], SHARE) == [None] * 2
 
-    restart(hub)
+    hub.restart()
     for user in researchers[27:29]:
         assert end_of(user) == (iso(start), "booking") or time.time() >= start
     while (running := len(cluster.user_pods())) is not None and time.time() < start:
@@ -164,7 +157,7 @@ def test_a_refusal_says_what_would_fit_and_nobody_stops_for_a_booking_that_is_go
 
     assert book(hub, "again", 4, start).ok
     hub.api("POST", "/gpu/bookings/again/make-way", json={"servers": agreed[:1]})
-    restart(hub)
+    hub.restart()
     eventually(lambda: end_of(timed) == (iso(start), "booking"))
     assert hub.api("DELETE", "/gpu/bookings/again").status_code == 204
     assert list(map(end_of, users)) == expected

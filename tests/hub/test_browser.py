@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from gpu_spawner.admission.request import Request
 from gpu_spawner.hub.form_fields import request_from_selector
 from gpu_spawner.sandbox.objects import node
-from tests.support.browser import chromium, log_in, offer, pick
+from tests.support.browser import log_in, offer, pick
 from tests.support.cluster import eventually
 from tests.support.nodes import GPU, a100, t4, v100
 from tests.support.pods import assert_no_gpu, env, limits
@@ -32,12 +32,6 @@ jupyterhub_fancy_profiles.setup_ui(c)
 gpu_spawner.configure(c)
 """
 A100 = "A100-SXM4-40GB"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gpu_spawner.sandbox.objects import node
-from tests.support.browser import chromium, log_in, offer, pick
+from tests.support.browser import log_in, offer, pick
 from tests.support.nodes import a100, t4, v100
 
 pytestmark = pytest.mark.any_hub
@@ -34,12 +34,6 @@ c.GPUSpawner.gpu_config = {
 gpu_spawner.configure(c)
 """
 ZONE, HOUR = "Asia/Kolkata", 3600
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

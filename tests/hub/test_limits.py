@@ -1,5 +1,4 @@
 import re
-import signal
 
 from gpu_spawner.sandbox.objects import node
 from tests.support.hub import race, running_hub
@@ -111,9 +110,7 @@ def test_limits_hold_across_a_crash_and_a_user_without_gpus_has_no_form(sandbox,
     with running_hub(sandbox, LIMITS) as hub:
         user = hub.user()
         user.named("first").start({"gpu_count": 2})
-        hub.hub.process.signal(signal.SIGKILL)
-        hub.hub.process.popen.wait()
-        hub.hub.start()
+        hub.restart()
         assert "your other servers have 2" in user.refusal({"gpu_count": 1})
 
         guest = hub.user(user.name, groups=["guests"]).log_in()

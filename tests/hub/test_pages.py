@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from gpu_spawner.sandbox.api import path_of
 from gpu_spawner.sandbox.objects import node
-from tests.support.browser import chromium, log_in, pick
+from tests.support.browser import log_in, pick
 from tests.support.cluster import eventually
 from tests.support.nodes import GPU, t4, v100
 from tests.support.pods import env
@@ -48,12 +48,6 @@ def user(hub, cluster):
     cluster.add(t4(), v100(), node("cpu"))
     hub.catch_up()
     return hub.user().log_in()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def get(user, path, **options):

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gpu_spawner.sandbox.objects import node
-from tests.support.browser import chromium, log_in, offer, pick
+from tests.support.browser import log_in, offer, pick
 from tests.support.cluster import eventually
 from tests.support.nodes import GPU, a100, t4, v100
 from tests.support.pods import assert_no_gpu, env, limits
@@ -94,12 +94,6 @@ def take_t4(hub, cluster):
         return lambda: cluster.api.delete(job)
 
     return take
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

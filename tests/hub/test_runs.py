@@ -41,12 +41,6 @@ def client(hub, cluster, tmp_path):
     client.close()
 
 
-def restart(hub):
-    hub.hub.process.signal(signal.SIGKILL)
-    hub.hub.process.popen.wait()
-    hub.hub.start()
-
-
 @pytest.mark.any_hub
 def test_a_pass_has_its_files_arguments_and_50_mb_of_output_whole_though_connections_break(client):
     (client.folder / "data").write_bytes(data := hashlib.shake_128().digest(2_000_000))
@@ -98,13 +92,13 @@ def test_a_run_outlasts_restarts_of_the_hub_which_cleans_up_after_killed_clients
     assert len(running.volumes) == 1
     for each in killed:
         each.process.kill()
-    restart(hub)
+    hub.restart()
     run.hear("The hub has restarted")
     running.expect_nothing_left()
     waiting.expect_nothing_left(records=0)
 
     run.hear("begun")
-    restart(hub)
+    hub.restart()
     (tmp_path / "go").touch()
     assert run.finish().out == b"begun\nended\n"
     client.expect_nothing_left()

@@ -1,7 +1,5 @@
 """`gpu-spawner run` on a hub that has no named servers, and that waits for spawns."""
 
-import signal
-
 import pytest
 
 from gpu_spawner.sandbox.objects import node
@@ -77,9 +75,7 @@ def test_a_waiting_run_keeps_its_place_though_the_next_hub_is_slow_to_read_the_l
     run = client.begin("run", "echo", "done").hear("number 1 in line")
     eventually(lambda: hub.stored_line() == [client.user.name])
     (hub.hub.folder / "slow").touch()
-    hub.hub.process.signal(signal.SIGKILL)
-    hub.hub.process.popen.wait()
-    hub.hub.start(BASE_URL)
+    hub.restart()
     run.hear("The hub has restarted")
     holder.stop()
     assert run.finish().out == b"done\n"

@@ -1,7 +1,6 @@
 """Turning it on, and running with less than everything."""
 
 import re
-import signal
 from pathlib import Path
 
 import pytest
@@ -139,9 +138,7 @@ def test_a_restarted_hub_counts_its_running_servers(sandbox, cluster):
         hub.expect_free({"T4": 1})
         user = hub.user()
         user.start({"gpu_count": 1})
-        hub.hub.process.signal(signal.SIGKILL)
-        hub.hub.process.popen.wait()
-        hub.hub.start()
+        hub.restart()
         hub.expect_free({"T4": 0})
         user.stop()
         hub.expect_free({"T4": 1})

@@ -1,7 +1,6 @@
 """Whose servers and hours are whose: after a rename, after a deletion, and in a profile's own namespace."""
 
 import re
-import signal
 
 from gpu_spawner.sandbox import objects
 from gpu_spawner.sandbox.agent import NEVER_STARTS
@@ -28,12 +27,6 @@ gpu_spawner.configure(c)
 """
 ONE = {"gpu_count": 1}
 AT_LIMIT = "Your limit is 1 GPU at a time, and your other servers have 1."
-
-
-def restart(hub):
-    hub.hub.process.signal(signal.SIGKILL)
-    hub.hub.process.popen.wait()
-    hub.hub.start()
 
 
 def starts(hub, **token):
@@ -71,7 +64,7 @@ def test_a_renamed_user_keeps_servers_and_hours_and_a_new_user_of_an_old_name_ha
 
     for is_restarted in (False, True):
         if is_restarted:
-            restart(hub)
+            hub.restart()
         for name in ("eve", "dee"):
             assert AT_LIMIT in User(hub, name, "second").refusal(ONE)
         assert hub.api("POST", "/gpu/activity", token, json={"use": "idle"}).status_code == 200
@@ -108,7 +101,7 @@ def test_a_server_in_its_profiles_namespace_counts_also_after_a_restart(hub, clu
     far = hub.user("far")
     assert far.named("lab").start({**ONE, "profile": "away"}) is None  # no pod in the hub's namespace
     eventually(lambda: starts(hub).get("far") == 1)
-    restart(hub)
+    hub.restart()
     assert AT_LIMIT in far.refusal(ONE)
     hub.user("near").start(ONE)
     eventually(lambda: [starts(hub).get(name) for name in ("far", "near")] == [1, 1])
@@ -123,7 +116,7 @@ def test_a_server_in_its_profiles_namespace_counts_also_after_a_restart(hub, clu
     # No running server is left in that namespace, and the hub is killed while a pod there is starting.
     assert hub.user("slow").ask({**ONE, "profile": "stuck"}) is None
     eventually(lambda: "slow" in starts(hub))
-    restart(hub)
+    hub.restart()
     assert AT_LIMIT in User(hub, "slow", "second").refusal(ONE)
     cluster.api.delete(f"/api/v1/namespaces/{OTHER_NAMESPACE}/pods/jupyter-slow")
-    restart(hub)  # this one would wait out its `http_timeout` for that server
+    hub.restart()  # this one would wait out its `http_timeout` for that server

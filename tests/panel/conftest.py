@@ -2,15 +2,8 @@ import pytest
 
 from tests.lab.hub import scripted_hub
 from tests.panel.jupyter import Server, Tab, grant
-from tests.support.browser import chromium
+from tests.support.browser import browser  # noqa: F401
 from tests.support.nvml import StandIn, turn_to_open_a_device
-
-
-# Playwright keeps an event loop running in this thread, which other packages' tests cannot have.
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +22,7 @@ def server(tmp_path_factory, hub):
 
 
 @pytest.fixture(scope="module")
-def lab(browser, server):
+def lab(browser, server):  # noqa: F811 (`browser` is a fixture)
     with Tab(browser, server) as tab:
         tab.show()
         yield tab

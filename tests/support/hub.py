@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import signal
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -185,6 +186,12 @@ class HubClient:
         eventually(lambda: [o["free"] for o in self.offers() if o["model"] == "Marker"] == [0])
         marker.empty()
         eventually(lambda: all(o["model"] != "Marker" for o in self.offers()))
+
+    def restart(self):
+        """Kills the hub, and starts it again with the same database."""
+        self.hub.process.signal(signal.SIGKILL)
+        self.hub.process.popen.wait()
+        self.hub.start(self._base_url)
 
     def stop_all(self):
         if self.hub.process.popen.poll() is not None:  # a test killed it, and failed before the restart
